@@ -1,0 +1,1 @@
+"""Immutable dataflow graphs, and the proof that a function is pure."""

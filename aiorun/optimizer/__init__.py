@@ -1,0 +1,1 @@
+"""The meta-optimizer and its passes."""

@@ -1,0 +1,1 @@
+"""Parallel loops, and the choice between threads and processes."""

@@ -1,0 +1,1 @@
+"""Where work runs: threads, processes and the memory they share."""
