@@ -160,6 +160,12 @@ class _Encoder:
         if cls in (np.str_, np.bytes_):  # as arrays they would lose their trailing zeros
             text = str.__str__(value) if cls is np.str_ else value.decode("latin-1")
             return {f"${cls.__name__}": [text]}
+        if (
+            cls is np.ndarray
+            and value.dtype == object
+            and set(map(type, value.flat)) <= {str, bytes}
+        ):
+            return {"$strings": [self.pack_all(list(value.flat), depth), value.shape]}
         if cls in (np.ndarray, np.memmap) or isinstance(value, np.generic):
             array = np.asarray(value)
             dtype = _describe_dtype(array.dtype)
@@ -211,6 +217,8 @@ class _Decoder:
                 return bytearray(self.take(size))
             case "$array", [dtype, list(shape)]:
                 return self.array(_build_dtype(dtype), shape)
+            case "$strings", [list(items), list(shape)] if set(map(type, items)) <= {str, bytes}:
+                return np.array(items, object).reshape(_checked_shape(shape))
             case "$scalar", [dtype]:
                 return self.array(_build_dtype(dtype), [])[()]
             case "$object", [str(signature), list(names), list(items)]:

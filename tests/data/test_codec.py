@@ -139,6 +139,11 @@ def test_arrays_come_back_writable_and_separate():
     assert (first[1, 0], second[0, 0]) == (0, 0)
 
 
+def test_object_arrays_of_strings():
+    got = decode(encode(np.array([[b"a\0"], ["b"]], object)))
+    assert (got.dtype, got.tolist()) == (object, [[b"a\0"], ["b"]])
+
+
 def test_tensors(monkeypatch):
     torch = pytest.importorskip("torch")
     tensors = [
