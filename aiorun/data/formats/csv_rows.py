@@ -1,0 +1,168 @@
+"""CSV: a dict for each row, or an error that names its line."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Generator, Iterator, Mapping
+from typing import Any
+
+from aiorun.arguments import check_callable, check_count
+from aiorun.data.formats.csv_header import TITLE_HINT, Header, csv, read_header
+from aiorun.data.formats.listing import File
+from aiorun.data.formats.reader import Mark, Part, Piece, too_large
+from aiorun.data.formats.rows import check_names, row_maker
+from aiorun.data.formats.streams import open_stream
+from aiorun.data.formats.text import UNDECODABLE, Lines, Text, TextOptions
+from aiorun.errors import DataLossError, InvalidArgumentError, ResourceExhaustedError, add_note
+
+_BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+
+
+def _boolean(cell: str) -> bool:
+    if (value := _BOOLEANS.get(cell.strip().lower())) is None:
+        raise ValueError(f"expected one of {', '.join(_BOOLEANS)}")
+    return value
+
+
+@dataclasses.dataclass(kw_only=True)
+class CsvFormat(TextOptions):
+    delimiter: str | None
+    names: list[str] | None
+    types: Mapping[str, Callable[[str], Any]]
+    skip_lines: int
+    skip_blank: bool
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
+            raise InvalidArgumentError(
+                f"delimiter must be one character, no quote or line end, not {self.delimiter!r}"
+            )
+        self.names = check_names("names", self.names)
+        self.skip_lines = check_count("skip_lines", self.skip_lines, 0)
+        if not isinstance(self.types, Mapping):
+            raise TypeError(f'types must be a dict such as {{"age": int}}, not {self.types!r:.80}')
+        for name, convert in self.types.items():
+            check_callable(f"types[{name!r}]", convert)
+        # bool("false") is True.
+        self.types = {name: _boolean if to is bool else to for name, to in self.types.items()}
+
+    def can_split(self, file: File) -> bool:
+        return False  # from the middle, nothing shows whether a line end is inside quotes
+
+    def read(self, file: File, mark: Mark, part: Part) -> Generator[Piece, None, None]:
+        with open_stream(file, self.compression) as stream:
+            text = Text(stream, self)
+            if header := read_header(text, self.delimiter, self.names, self.skip_lines):
+                if missing := [name for name in self.types if name not in header.names]:
+                    raise DataLossError(
+                        f"{text.where(header.end or 1)}: types names {missing[0]!r}, but the "
+                        f"columns are {header.names!r:.200}; {TITLE_HINT}"
+                    )
+                start = mark if any(mark) else Mark(skip=header.end)
+                yield from _Rows(self, text, header).read(start)
+
+
+class _Rows:
+    """One pass over a file's rows. A row may span blocks of lines, so marks fall inside blocks."""
+
+    def __init__(self, format: CsvFormat, text: Text, header: Header) -> None:
+        self.format, self.text, self.header = format, text, header
+        self.make = row_maker(header.names, format.types)
+        self.pending: list[Lines] = []  # the blocks that hold lines after `done`
+        self.done = 0  # the line on which the last whole row ended
+
+    def read(self, mark: Mark) -> Iterator[Piece]:
+        self.done, unfinished = mark.line + mark.skip, 0
+        try:
+            for block in self.text.blocks(mark, keep_ends=True):
+                self.pending.append(block)
+                # Parsing a long row again after every block would take quadratic time.
+                if sum(block.size for block in self.pending) > min(2 * unfinished, self.text.limit):
+                    yield from self.parse_pending()
+                    unfinished = sum(map(len, self.pending_lines()))
+                    if unfinished > self.text.limit:
+                        what = "a quote may be left open, as the row"
+                        raise too_large(self.text.where(self.done + 1), what, self.text.limit)
+        except (DataLossError, ResourceExhaustedError):
+            yield from self.parse_pending()
+            raise
+        yield from self.parse_pending()
+        if self.pending:
+            raise DataLossError(
+                f"{self.text.where(self.done + 1)}: a quote is left open, or the file is cut short"
+            )
+
+    def pending_lines(self) -> list[str]:
+        lines = itertools.chain.from_iterable(block.lines for block in self.pending)
+        return list(lines)[self.done - self.pending[0].mark.line :] if self.pending else []
+
+    def parse_pending(self) -> Iterator[Piece]:
+        if lines := self.pending_lines():
+            start = self.pending[0].mark
+            mark, damaged = (
+                start._replace(skip=self.done - start.line),
+                any(b.damaged for b in self.pending),
+            )
+            yield from zip(itertools.repeat(mark), self.parse(lines, damaged))
+        self.pending = [b for b in self.pending if b.mark.line + len(b.lines) > self.done]
+
+    def parse(self, lines: list[str], damaged: bool) -> Iterator[list[Any] | Exception]:
+        """Yield the whole rows among `lines`, and move `done` past them."""
+        reader = csv.reader(lines, **self.header.dialect)
+        make, titles, origin, used = self.make, self.header.cells, self.done, 0
+        records: list[Any] = []
+        while used < len(lines):
+            try:
+                for row in reader:
+                    if damaged or row == titles or not any(row):
+                        records += self.examine(row, origin + used + 1)
+                    else:
+                        try:
+                            records.append(make(*row))
+                        except Exception:
+                            records += self.examine(row, origin + used + 1)
+                    used = reader.line_num
+            except Exception as error:
+                if isinstance(error, csv.Error) and "end of data" in str(error):
+                    break
+                yield records
+                if isinstance(error, csv.Error):
+                    where = self.text.where(origin + used + 1)
+                    broken = DataLossError(f"{where}: the quotes are broken ({error})")
+                    if reader.line_num > used + 1:  # nothing shows where the next row begins
+                        self.pending = []
+                        raise broken from None
+                    yield broken
+                else:
+                    yield error
+                records, used = [], reader.line_num
+        self.done = origin + used
+        yield records
+
+    def examine(self, row: list[str], line: int) -> list[dict[str, Any]]:
+        """Return an unusual row's record, or none if it is blank, or raise what is wrong."""
+        names, where = self.header.names, self.text.where(line)
+        if UNDECODABLE in (joined := "".join(row)):
+            raise self.text.undecodable(line)
+        if not joined.strip() and (self.format.skip_blank or len(row) <= 1):
+            if self.format.skip_blank or len(names) > 1:
+                return []
+            row = row or [""]
+        if not len(names) <= len(row) <= len(self.header.cells or names) or any(row[len(names) :]):
+            raise DataLossError(
+                f"{where}: the row has {len(row)} fields, but the columns are {len(names)}: "
+                f"{names!r:.200}; check its quotes and delimiter, or {TITLE_HINT}"
+            )
+        if row == self.header.cells and len(names) > 1:
+            raise DataLossError(f"{where}: the header appears again, as if files had been joined")
+        record: dict[str, Any] = dict(zip(names, row, strict=False))
+        for name, convert in self.format.types.items():
+            try:
+                record[name] = convert(record[name]) if record[name] else None
+            except (ValueError, ArithmeticError) as error:
+                cause = f"cannot convert {record[name]!r:.60} in column {name!r} ({error!s:.200})"
+                raise DataLossError(f"{where}: {cause}") from error
+            except Exception as error:
+                add_note(error, f"while converting column {name!r} of {where}")
+                raise
+        return [record]

@@ -1,0 +1,79 @@
+"""Formats with one record to a line: plain text and JSON Lines."""
+
+import dataclasses
+import itertools
+import json
+from collections.abc import Generator, Iterator
+from typing import Any
+
+from aiorun.data.formats.listing import File
+from aiorun.data.formats.reader import Mark, Part, Piece
+from aiorun.data.formats.streams import compression_of, open_stream
+from aiorun.data.formats.text import UNDECODABLE, Text, TextOptions
+from aiorun.errors import DataLossError
+
+# json.loads spends half its time on a short line in the Python layers above this scanner.
+_scan = json.JSONDecoder().scan_once  # type: ignore[attr-defined]
+
+
+@dataclasses.dataclass(kw_only=True)
+class LineFormat(TextOptions):
+    skip_blank: bool = True
+
+    def can_split(self, file: File) -> bool:
+        return compression_of(file, self.compression) is None
+
+    def read(self, file: File, mark: Mark, part: Part) -> Generator[Piece, None, None]:
+        with open_stream(file, self.compression) as stream:
+            text = Text(stream, self)
+            if part.count > 1:
+                text.narrow(*part.of(file.size))
+            for mark_here, _, lines, damaged in text.blocks(mark):
+                number = mark_here.line + 1
+                runs = itertools.groupby(lines, _is_damaged) if damaged else [(False, lines)]
+                for is_damaged, group in runs:
+                    run = list(group)
+                    if is_damaged:
+                        pieces: Any = map(text.undecodable, range(number, number + len(run)))
+                    else:
+                        pieces = self.parse(run, number, text)
+                    yield from zip(itertools.repeat(mark_here), pieces)
+                    number += len(run)
+
+    def parse(self, lines: list[str], first: int, text: Text) -> Iterator[list[Any] | Exception]:
+        filled = itertools.filterfalse(str.isspace, filter(None, lines))
+        yield list(filled) if self.skip_blank else lines
+
+
+class JsonlFormat(LineFormat):
+    def parse(self, lines: list[str], first: int, text: Text) -> Iterator[list[Any] | Exception]:
+        records: list[Any] = []
+        for number, line in enumerate(lines, first):
+            if not (stripped := line.strip()):
+                continue
+            try:
+                value, end = _scan(stripped, 0)
+                if end < len(stripped):
+                    raise json.JSONDecodeError("Extra data", stripped, end)
+                records.append(value)
+            except (StopIteration, ValueError, RecursionError) as error:
+                yield records
+                yield DataLossError(f"{text.where(number)}: {_explain(error, line)}")
+                records = []
+        yield records
+
+
+def _is_damaged(line: str) -> bool:
+    return UNDECODABLE in line
+
+
+def _explain(error: Exception, line: str) -> str:
+    if isinstance(error, StopIteration):
+        error = json.JSONDecodeError("Expecting value", line, error.value)
+    if not isinstance(error, json.JSONDecodeError):
+        return f"cannot read this JSON: {error}"
+    column = len(line) - len(line.lstrip()) + error.pos + 1
+    return (
+        f"not valid JSON: {error.msg.removesuffix(' at')} at column {column} of {line[:60]!r}; "
+        "each line must hold one whole value"
+    )

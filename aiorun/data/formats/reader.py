@@ -1,0 +1,162 @@
+"""Reads a list of files a block at a time, from a position that can be saved after any record.
+
+A format yields its records with a mark: a place in the file from which it can start again. A
+position is a mark and a count of the entries (records and errors) to drop after it, so it costs
+nothing to keep, and a restore rereads one block at most.
+"""
+
+import dataclasses
+import functools
+import hashlib
+import os
+from collections.abc import Generator, Iterator
+from typing import Any, NamedTuple, Protocol
+
+from aiorun.data.formats.listing import File
+from aiorun.errors import DataLossError, FailedPreconditionError, ResourceExhaustedError, add_note
+
+MAX_RECORD_BYTES = 64 << 20
+
+
+class Mark(NamedTuple):
+    """`offset` counts bytes (rows in Parquet). `line` lines lie before it, and `skip` after."""
+
+    offset: int = 0
+    line: int = 0
+    skip: int = 0
+
+
+class Part(NamedTuple):
+    """One of `count` shares of a file or of a list of files."""
+
+    count: int = 1  # type: ignore[assignment]
+    index: int = 0  # type: ignore[assignment]
+
+    def of(self, total: int) -> tuple[int, int]:
+        return total * self.index // self.count, total * (self.index + 1) // self.count
+
+
+Piece = tuple[Mark, list[Any] | Exception]
+
+
+class Format(Protocol):
+    def can_split(self, file: File) -> bool:
+        """Say whether `read` can find a part of `file` without reading the rest."""
+
+    def read(self, file: File, mark: Mark, part: Part) -> Generator[Piece, None, None]:
+        """Yield runs of records, and the errors of bad ones. Raise if the rest is out of reach."""
+
+
+class Position(NamedTuple):
+    """In `file`, `before` entries precede `mark`, and `done` have been passed."""
+
+    file: int = 0
+    mark: Mark = Mark()
+    before: int = 0
+    done: int = 0
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Block:
+    """Records, or else one error, with the position of the first and the distance between them."""
+
+    records: list[Any]
+    error: Exception | None
+    start: Position
+    step: int = 1
+
+    def after(self, count: int) -> Position:
+        """Return the position after `count` entries of this block."""
+        return self.start._replace(done=self.start.done + count * self.step)
+
+
+class Reader:
+    """The blocks of one shard of some files. It holds at most one file open."""
+
+    def __init__(self, format: Format, files: list[File], shard: Part) -> None:
+        self.format, self.files, self.shard = format, files, shard
+
+    def blocks(self, position: Position) -> Generator[Block, None, None]:
+        """Yield the blocks after `position`. Raise only what is not the fault of the content."""
+        # Files are dealt whole while they go round evenly; every shard gets a part of the rest.
+        dealt = len(self.files) - len(self.files) % self.shard.count
+        for index in range(position.file, len(self.files)):
+            start = position if index == position.file else Position(index)
+            if index >= dealt:
+                yield from self._file_blocks(start, self.shard)
+            elif index % self.shard.count == self.shard.index:
+                yield from self._file_blocks(start, Part())
+
+    def _file_blocks(self, start: Position, part: Part) -> Iterator[Block]:
+        file = self.files[start.file]
+        part, (step, phase) = (part, Part()) if self.format.can_split(file) else (Part(), part)
+        mark, before, seen = start.mark, start.before, start.before
+        pieces = self.format.read(file, mark, part)
+        try:
+            for piece_mark, piece in pieces:
+                if piece_mark != mark:
+                    mark, before = piece_mark, seen
+                first = max(seen, start.done)
+                first += (phase - first) % step
+                here = Position(start.file, mark, before, first)
+                if isinstance(piece, Exception):
+                    if first == seen:
+                        yield Block([], piece, here, step)
+                    seen += 1
+                else:
+                    if records := piece[first - seen :: step]:
+                        yield Block(records, None, here, step)
+                    seen += len(piece)
+        except (DataLossError, ResourceExhaustedError) as error:
+            add_note(error, "The rest of this file is out of reach; reading goes on with the next.")
+            yield Block([], error, Position(start.file + 1), step=0)
+        except Exception as error:
+            add_note(error, f"while reading {file.name}")
+            raise
+        finally:
+            pieces.close()
+
+    def state(self, position: Position) -> list[Any]:
+        """Return `position` as plain data that also identifies the files."""
+        stamp = _stamp(self.files[position.file : position.file + 1])
+        return [
+            self.fingerprint,
+            stamp,
+            position.file,
+            *position.mark,
+            position.before,
+            position.done,
+        ]
+
+    def position(self, state: Any) -> Position:
+        """Return the position that `state` holds, if the files are still the same."""
+        match state:
+            case [str(fingerprint), str(stamp), *numbers] if len(numbers) == 6 and all(
+                type(number) is int and 0 <= number < 1 << 62 for number in numbers
+            ):
+                file, offset, line, skip, before, done = numbers
+            case _:
+                raise DataLossError("the saved position in the files is malformed")
+        if fingerprint != self.fingerprint:
+            current = self.files[file : file + 1]
+            cause = f"one of the files from {self.files[0].name} on was changed, added or removed"
+            if current and _stamp(current) != stamp:
+                cause = f"{current[0].name} has changed, or is not the file that was being read"
+            raise FailedPreconditionError(f"cannot resume from the saved state: {cause}")
+        return Position(file, Mark(offset, line, skip), before, done)
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        return _stamp(self.files)
+
+
+def _stamp(files: list[File]) -> str:
+    # Without their folders, so that the data may be mounted elsewhere on the next run.
+    facts = [(os.path.basename(file.name), file.size, file.version) for file in files]
+    return hashlib.blake2b(ascii(facts).encode(), digest_size=8).hexdigest()
+
+
+def too_large(where: str, what: str, limit: int) -> ResourceExhaustedError:
+    return ResourceExhaustedError(
+        f"{where}: {what} is over {limit:,} bytes; raise max_record_bytes if that is expected"
+    )

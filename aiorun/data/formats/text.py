@@ -1,0 +1,154 @@
+"""Decodes a file into blocks of whole lines, for every text format."""
+
+import codecs
+import dataclasses
+import io
+import sys
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from aiorun.arguments import check_count
+from aiorun.data.formats.reader import Mark, too_large
+from aiorun.data.formats.streams import CHUNK_BYTES, Stream, check_compression, compression_hint
+from aiorun.errors import DataLossError, InvalidArgumentError
+
+# Stands for bytes that do not decode, so that they cost their own line and no other.
+UNDECODABLE = "\udcff"
+codecs.register_error("aiorun.mark", lambda error: (UNDECODABLE, error.end))
+
+_BYTE_ORDER_MARKS = {
+    "\ufeff".encode(name): name
+    for name in ("utf-8", "utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")
+}
+_UNMARKED = {"utf-8-sig": "utf-8", "utf-16": "utf-16-le", "utf-32": "utf-32-le"}
+
+
+@dataclasses.dataclass(kw_only=True)
+class TextOptions:
+    encoding: str
+    compression: str | None
+    max_record_bytes: int
+
+    def __post_init__(self) -> None:
+        try:
+            "".encode(self.encoding)
+        except LookupError:
+            raise InvalidArgumentError(f"{self.encoding!r} is not a text encoding") from None
+        self.encoding = codecs.lookup(self.encoding).name
+        self.compression = check_compression(self.compression)
+        self.max_record_bytes = check_count("max_record_bytes", self.max_record_bytes)
+
+
+class Lines(NamedTuple):
+    """Whole lines that start at `mark` and fill `size` bytes."""
+
+    mark: Mark
+    size: int
+    lines: list[str]
+    damaged: bool
+
+
+class Text:
+    """An open text file. LF, CRLF and CR each end a line, as they do for `open`."""
+
+    def __init__(self, stream: Stream, options: TextOptions) -> None:
+        self.stream, self.limit = stream, options.max_record_bytes
+        head = stream.head()
+        bom = next(filter(head.startswith, _BYTE_ORDER_MARKS), b"")
+        self.encoding = _BYTE_ORDER_MARKS.get(bom) or _UNMARKED.get(
+            options.encoding, options.encoding
+        )
+        self.lf, self.cr = "\n".encode(self.encoding), "\r".encode(self.encoding)
+        self.start, self.stop, self.whole = len(bom), sys.maxsize, True
+        hint = "" if head.isascii() else compression_hint(head)
+        if hint or (b"\0" in head and len(self.lf) == 1):
+            hint = hint or "if it is text, pass its encoding, such as encoding='utf-16-le'"
+            raise DataLossError(f"{self.where(1)}: this is not {self.encoding} text; {hint}")
+
+    def narrow(self, start: int, stop: int) -> None:
+        """Keep to a range of bytes, with both of its ends moved on to the next line's start."""
+        if start:
+            self.start, self.whole = self._next_line(start), False
+        self.stop = self._next_line(stop) if stop else 0
+
+    def blocks(self, mark: Mark, *, keep_ends: bool = False) -> Iterator[Lines]:
+        offset, line = max(mark.offset, self.start), mark.line
+        for data in self._whole_lines(offset):
+            if data is None:
+                raise too_large(self.where(line + 1), "the line", self.limit)
+            text = data.decode(self.encoding, "aiorun.mark")
+            lines = _split(text, keep_ends)
+            yield Lines(Mark(offset, line), len(data), lines, UNDECODABLE in text)
+            offset, line = offset + len(data), line + len(lines)
+
+    def where(self, line: int) -> str:
+        origin = "" if self.whole else f" counting from offset {self.start}"
+        return f"{self.stream.name}, line {line}{origin}"
+
+    def undecodable(self, line: int) -> DataLossError:
+        return DataLossError(
+            f"{self.where(line)}: the bytes are not valid {self.encoding}; "
+            "pass the file's encoding, such as encoding='cp1252'"
+        )
+
+    def _whole_lines(self, offset: int) -> Iterator[bytes | None]:
+        """Yield runs of whole lines, then None if one is too long."""
+        width = len(self.lf)
+        # No line inside one chunk can pass the limit, so only those that span chunks need a check.
+        size = max(min(CHUNK_BYTES, self.limit) // width, 1) * width
+        held: list[bytes] = []
+        held_size, after_cr = 0, False
+        for chunk in self.stream.chunks(offset, self.stop, size):
+            first = min(self._find(chunk, self.lf), self._find(chunk, self.cr))
+            if after_cr and not chunk.startswith(self.lf):
+                yield b"".join(held)
+                held, held_size = [], 0
+            if held_size + first > self.limit:
+                yield None
+                return
+            # A CR at the very end may be half of a CRLF, so it waits for the next chunk.
+            after_cr = len(chunk) % width == 0 and chunk.endswith(self.cr)
+            end = len(chunk) - width * after_cr
+            cut = max(self._after_last(chunk, self.lf, end), self._after_last(chunk, self.cr, end))
+            if cut:
+                yield b"".join([*held, memoryview(chunk)[:cut]])
+                held, held_size = [], 0
+            held.append(chunk[cut:])
+            held_size += end - cut
+        if rest := b"".join(held):
+            yield rest
+
+    def _next_line(self, offset: int) -> int:
+        offset -= offset % len(self.lf)
+        for chunk in self.stream.chunks(offset, size=1 << 12):
+            if (found := self._find(chunk, self.lf)) < len(chunk):
+                return offset + found + len(self.lf)
+            offset += len(chunk)
+        return offset
+
+    @staticmethod
+    def _find(data: bytes, end: bytes) -> int:
+        """Find the character `end`, or give the size. In UTF-16 its bytes may straddle two."""
+        found = data.find(end)
+        while found > 0 and found % len(end):
+            found = data.find(end, found + 1)
+        return len(data) if found < 0 else found
+
+    @staticmethod
+    def _after_last(data: bytes, end: bytes, stop: int) -> int:
+        found = data.rfind(end, 0, stop)
+        while found > 0 and found % len(end):
+            found = data.rfind(end, 0, found + len(end) - 1)
+        return 0 if found < 0 else found + len(end)
+
+
+def _split(text: str, keep_ends: bool) -> list[str]:
+    # Not splitlines, which also breaks at form feeds and U+2028.
+    if keep_ends:
+        return io.StringIO(text, newline="").readlines()
+    if "\r" in text:
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
+    lines = text.split("\n")
+    if not lines[-1]:
+        lines.pop()
+    return lines

@@ -1,0 +1,85 @@
+"""TFRecord: byte strings, each framed by its length and two checksums."""
+
+import dataclasses
+import functools
+import struct
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
+
+from aiorun.arguments import check_count
+from aiorun.data.formats.extras import need
+from aiorun.data.formats.listing import File
+from aiorun.data.formats.reader import Mark, Part, Piece, too_large
+from aiorun.data.formats.streams import Stream, check_compression, compression_hint, open_stream
+from aiorun.errors import DataLossError
+
+_HEADER = struct.Struct("<QI")  # the length and its checksum
+_FOOTER = struct.Struct("<I")  # the data's checksum
+
+
+@dataclasses.dataclass(kw_only=True)
+class TFRecordFormat:
+    compression: str | None
+    max_record_bytes: int
+
+    def __post_init__(self) -> None:
+        self.compression = check_compression(self.compression)
+        self.max_record_bytes = check_count("max_record_bytes", self.max_record_bytes)
+
+    def can_split(self, file: File) -> bool:
+        return False
+
+    def read(self, file: File, mark: Mark, part: Part) -> Generator[Piece, None, None]:
+        with open_stream(file, self.compression) as stream:
+            yield from self._pieces(stream, mark.offset)
+
+    def _pieces(self, stream: Stream, offset: int) -> Iterator[Piece]:
+        crc = need("google_crc32c", "tfrecord").value
+        held: list[bytes] = []
+        missing = _HEADER.size  # how many more bytes the next record is known to need
+        for chunk in stream.chunks(offset):
+            held.append(chunk)
+            if (missing := missing - len(chunk)) > 0:
+                continue
+            data, mark, at = b"".join(held), Mark(offset), 0
+            size = len(data)
+            records: list[Any] = []
+            while (end := (start := at + 12)) <= size:
+                length = _checked_length(data[at:start], crc)
+                if length is None or length > self.max_record_bytes:
+                    yield mark, records
+                    raise self._bad_length(stream, offset + at, data[at:start], length)
+                if (end := start + length + 4) > size:
+                    break
+                record = data[start : end - 4]
+                if _mask(crc(record)) == _FOOTER.unpack_from(data, end - 4)[0]:
+                    records.append(record)
+                else:
+                    yield mark, records
+                    where = f"{stream.name}, offset {offset + at}"
+                    yield mark, DataLossError(f"{where}: the record's checksum does not match")
+                    records = []
+                at = end
+            yield mark, records
+            held, offset, missing = [data[at:]], offset + at, end - size
+        if any(held):
+            raise DataLossError(f"{stream.name}, offset {offset}: the last record is cut short")
+
+    def _bad_length(
+        self, stream: Stream, offset: int, header: bytes, length: int | None
+    ) -> Exception:
+        where = f"{stream.name}, offset {offset}"
+        if length is not None:
+            return too_large(where, "the record", self.max_record_bytes)
+        hint = "" if offset else f"; {compression_hint(header) or 'it may not be a TFRecord file'}"
+        return DataLossError(f"{where}: the checksum of the record's length does not match{hint}")
+
+
+def _mask(crc: int) -> int:
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+
+
+@functools.lru_cache(4096)  # lengths repeat
+def _checked_length(header: bytes, crc: Callable[[bytes], int]) -> int | None:
+    length, checksum = _HEADER.unpack(header)
+    return length if _mask(crc(header[:8])) == checksum else None
