@@ -1,0 +1,77 @@
+"""Whether values are plain data: the only arguments for which a proof of purity holds."""
+
+from collections import Counter, OrderedDict, deque
+from collections.abc import Sequence
+from itertools import chain
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+
+# A structured scalar (`np.void`) is missing on purpose: it is a writable view of its array.
+SCALARS: frozenset[type] = frozenset(
+    {type(None), bool, int, float, complex, str, bytes, range}
+    | {np.dtype(code).type for code in np.typecodes["All"] if code not in "OV"}
+)
+MAPPINGS: frozenset[type] = frozenset({dict, Counter, OrderedDict})
+SETS: frozenset[type] = frozenset({set, frozenset})
+CONTAINERS = MAPPINGS | SETS | {tuple, list, deque}
+
+# Sets are not plain: the same set iterates in another order in another process.
+PLAIN = SCALARS | (CONTAINERS - SETS) | {np.ndarray, bytearray}
+_IMMUTABLE = SCALARS | {tuple}
+
+# Deeper data could not be pickled either.
+_MAX_DEPTH = 100
+
+
+def all_plain(items: Sequence[Any]) -> bool:
+    """Whether each item is a number, string, array, or a list, tuple or dict of such.
+
+    Types must be exact, since a subclass can run any code, and arrays must not hold objects.
+    """
+    return types_within(items, PLAIN) is not None
+
+
+def all_immutable(items: Sequence[Any]) -> bool:
+    """Whether each item is plain data that nothing can change, at any depth."""
+    return types_within(items, _IMMUTABLE) is not None
+
+
+def types_within(items: Sequence[Any], allowed: frozenset[type]) -> set[type] | None:
+    """The types of `items` and of all they hold, or None if one is not allowed.
+
+    It takes a whole level of nesting at a time, so that the loops over elements run in C.
+    """
+    found: set[type] = set()
+    opened: dict[int, Any] = {}
+    for _ in range(_MAX_DEPTH):
+        try:
+            types = set(map(type, items))
+        except TypeError:  # a metaclass made its classes unhashable
+            return None
+        if not types <= allowed:
+            return None
+        found |= types
+        if np.ndarray in types:
+            arrays = _of_type(items, types, frozenset({np.ndarray}))
+            if any(map(attrgetter("dtype.hasobject"), arrays)):
+                return None
+        if types.isdisjoint(CONTAINERS):
+            return found
+        # Opening each container once ends cycles, and keeps shared parts from multiplying.
+        containers = _of_type(items, types, CONTAINERS)
+        level = dict(zip(map(id, containers), containers, strict=True))
+        for repeated in level.keys() & opened.keys():
+            del level[repeated]
+        opened |= level
+        containers = list(level.values())
+        items = list(chain.from_iterable(containers))
+        if not types.isdisjoint(MAPPINGS):
+            mappings = _of_type(containers, types & CONTAINERS, MAPPINGS)
+            items += chain.from_iterable(map(dict.values, mappings))
+    return None
+
+
+def _of_type(items: Sequence[Any], present: set[type], wanted: frozenset[type]) -> Sequence[Any]:
+    return items if present <= wanted else [item for item in items if type(item) in wanted]
