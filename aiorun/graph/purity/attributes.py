@@ -98,5 +98,5 @@ MEASURES = frozenset(
 
 # Attributes whose values may be parts or views of their object.
 FIELDS = frozenset({"T", "mT", "real", "imag", "flat", "start", "stop"}).union(
-    *(node._fields for node in vars(ast).values() if type(node) is type and ast.AST in node.__mro__)
+    *(cls._fields for cls in vars(ast).values() if type(cls) is type and issubclass(cls, ast.AST))
 )

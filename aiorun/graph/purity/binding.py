@@ -66,7 +66,7 @@ class _Snapshot:
 
     def _function(self, position: int, original: FunctionType) -> FunctionType:
         code = original.__code__
-        names = {"__builtins__": original.__builtins__}  # type: ignore[attr-defined]
+        names: dict[str, Any] = {"__builtins__": original.__builtins__}
         names["__name__"] = original.__globals__.get("__name__")
         cells = {name: CellType() for name in code.co_freevars}
         # It is registered while still empty, since its captures may lead back to it.

@@ -80,13 +80,14 @@ _NUMPY = {
     **rules(
         "asarray asanyarray ascontiguousarray frombuffer reshape ravel squeeze expand_dims "
         "transpose swapaxes moveaxis flip fliplr flipud rot90 broadcast_to atleast_1d atleast_2d "
-        "atleast_3d split array_split hsplit vsplit diag diagonal diff real imag meshgrid histogram",
+        "atleast_3d split array_split hsplit vsplit diag diagonal diff real imag meshgrid "
+        "histogram",
         Gives.ANY,
     ),
     **rules("copyto put putmask fill_diagonal", Gives.ATOM, stores=Stores.PARTS),
 }
 
-_MODULES: dict[str, dict[str, Rule]] = {
+MODULES: dict[str, dict[str, Rule]] = {
     "builtins": _BUILTINS,
     "numpy": _NUMPY,
     "numpy.linalg": {
@@ -208,7 +209,7 @@ _CALLABLE_TYPES = (BuiltinFunctionType, np.ufunc, type(np.sum), type, type(np.dt
 
 # Each entry holds its object, so that no other can take its id.
 _known: dict[int, tuple[object, str, Rule]] = {}
-_unread = set(_MODULES)
+_unread = set(MODULES)
 
 
 def find_rule(target: object) -> tuple[str, Rule] | None:
@@ -231,7 +232,7 @@ def _read_module(module_name: str) -> None:
     if getattr(getattr(module, "__spec__", None), "_initializing", False):
         return
     for name, member in list(getattr(module, "__dict__", {}).items()):
-        rule = _MODULES[module_name].get(name) or _family_rule(module_name, member)
+        rule = MODULES[module_name].get(name) or _family_rule(module_name, member)
         if rule and _is_original(name, member):
             _known.setdefault(id(member), (member, name, rule))
     _unread.discard(module_name)

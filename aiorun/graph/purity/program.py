@@ -224,9 +224,11 @@ class Program:
     ) -> Value:
         def call_back(callbacks: Value, given: Arguments) -> Value:
             direct = [each for each in callbacks if type(each) not in (Box, Text)]
-            if any(type(each) in (Library, Method) and each.rule.calls for each in direct):
-                if self._in_callback:
-                    raise unknown(callee.name)
+            # `map(map, ...)` could go on for ever.
+            if self._in_callback and any(
+                type(each) in (Library, Method) and each.rule.calls for each in direct
+            ):
+                raise unknown(callee.name)
             previous, self._in_callback = self._in_callback, True
             results = [self._call((site, "callback"), each, given) for each in direct]
             self._in_callback = previous

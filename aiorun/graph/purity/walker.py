@@ -53,9 +53,10 @@ class Walker:
         instructions = decode(code)
         self._flow_to(0, [])
         while self._pending:
-            offset: int | None = min(self._pending)
-            self._pending.discard(offset)  # type: ignore[arg-type]
-            stack, local_values = self._entries[offset]  # type: ignore[index]
+            start = min(self._pending)
+            self._pending.remove(start)
+            stack, local_values = self._entries[start]
+            offset: int | None = start
             self.stack, self.locals = list(stack), dict(local_values)
             while offset is not None:
                 offset = self._step(instructions[offset])
@@ -159,7 +160,7 @@ class Walker:
         scope: Function | None = self.function
         while scope and name not in scope.code.co_cellvars:
             scope = scope.parent
-        return scope and (scope, name, "cell")
+        return None if scope is None else (scope, name, "cell")
 
     def make_cell(self, name: str) -> None:
         self.heap.add(self._cell(name), self.locals.pop(name, NOTHING))
