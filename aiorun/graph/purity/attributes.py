@@ -22,7 +22,9 @@ METHODS = {
     # A string's splits it, and an array's reorders it in place.
     **rules("partition", Gives.ATOM, stores=Stores.NOTHING),
     # Containers.
-    **rules("count index isdisjoint issubset issuperset", Gives.ATOM, order=Order.NONE),
+    **rules(
+        "count index __contains__ isdisjoint issubset issuperset", Gives.ATOM, order=Order.NONE
+    ),
     **rules("copy", Gives.CLONE, order=Order.NONE),
     **rules("get", Gives.LOOKUP, order=Order.NONE),
     **rules("keys values elements", Gives.ITEMS, order=Order.NONE, lazy=True),
@@ -63,6 +65,9 @@ METHODS = {
     **rules("reshape ravel squeeze transpose swapaxes diagonal view", Gives.ANY),
     **rules("conj conjugate", Gives.ANY, limit=1),
 }
+
+# Given a string constant, these can only be a string's methods.
+WITH_TEXT = rules("partition", Gives.ATOM)
 
 # Those of a `numpy.random.Generator` that was made for the call.
 DRAWS = {

@@ -5,6 +5,7 @@ import operator
 import re
 import struct
 import types
+from collections.abc import Iterable
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -208,7 +209,7 @@ def _describe(target: Any) -> Shape:
         return _ATOM
     if id(cls) in _DATA_IDS:
         return _describe_data(target)
-    if cls is slice and plain.all_immutable([target.start, target.stop, target.step]):
+    if cls is slice and _are_scalars([target.start, target.stop, target.step]):
         return _ATOM
     if cls is types.ModuleType:
         return Shape(Kind.MODULE)
@@ -227,7 +228,7 @@ def _describe(target: Any) -> Shape:
         return Shape(Kind.PARTIAL, (len(target.args), tuple(target.keywords)))
     if cls is _Property:
         return Shape(Kind.PROPERTY)
-    if cls is operator.itemgetter and plain.all_immutable(target.__reduce__()[1]):
+    if cls is operator.itemgetter and _are_scalars(target.__reduce__()[1]):
         return Shape(Kind.LIBRARY, ("itemgetter", GETTER))
     if cls is type and _is_inert_error(target):
         return Shape(Kind.LIBRARY, ("exception", ERROR))
@@ -243,11 +244,11 @@ def _describe_data(target: Any) -> Shape:
     if cls is bytearray:
         return Shape(Kind.DATA, Layout(mutable=True, array=True))
     items = [*target, *target.values()] if cls in plain.MAPPINGS else list(target)
-    within = plain.types_within(items, _DATA)
+    within = plain.types_within(items, _DATA, wary=True)
     if within is None:
         if len(target) <= _MAX_COLLECTION and cls in (tuple, list):
             return Shape(Kind.COLLECTION, (cls, range(len(target))))
-        if len(target) <= _MAX_COLLECTION and cls is dict and plain.all_immutable(list(target)):
+        if len(target) <= _MAX_COLLECTION and cls is dict and _are_scalars(target):
             return Shape(Kind.COLLECTION, (cls, tuple(target)))
         return Shape(Kind.OBJECT, False)
     others = within - _ATOMS - {tuple}
@@ -260,6 +261,10 @@ def _describe_data(target: Any) -> Shape:
         holds_sets=not others.isdisjoint(plain.SETS),
     )
     return Shape(Kind.DATA, layout)
+
+
+def _are_scalars(items: Iterable[object]) -> bool:
+    return all(id(type(item)) in _ATOM_IDS for item in items)
 
 
 def _is_writable(array: Any) -> bool:

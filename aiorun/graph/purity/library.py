@@ -162,7 +162,6 @@ MODULES: dict[str, dict[str, Rule]] = {
     "string": rules("capwords", Gives.ATOM),
     "textwrap": {**rules("dedent fill shorten", Gives.ATOM), **rules("wrap", Gives.NEW)},
     "html": rules("escape unescape", Gives.ATOM),
-    "keyword": rules("iskeyword issoftkeyword", Gives.ATOM),
     "posixpath": rules("basename dirname join normpath split splitext", Gives.ATOM),
     "urllib.parse": {
         **rules("quote quote_plus unquote unquote_plus urljoin urlparse urlsplit", Gives.ATOM),

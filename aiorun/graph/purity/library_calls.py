@@ -108,7 +108,8 @@ def _run_callbacks(
     call_back: Callable[[Value, Arguments], Value],
 ) -> Value:
     # A callback is given parts of the operands, things made from them, or its own last result.
-    given = heap.parts(operands.starting_at(0))
+    first = heap.items(operands.at(0)) if rule.gives is Gives.FOLD else operands.at(0)
+    given = heap.parts(first | operands.starting_at(1))
     if rule.passes == 2 or rule.gives is Gives.NEW:
         given |= heap[site, "returned"]
     if rule.gives in (Gives.NEW, Gives.COPY):

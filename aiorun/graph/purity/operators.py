@@ -44,7 +44,7 @@ def operate_in_place(heap: Heap, site: Hashable, symbol: str, left: Value, right
         heap.change(left, heap.parts(right))
     else:
         heap.change(left, heap.hashable(right))
-    if symbol == "+":
+    if symbol == "+" or boxes(left, Form.DICT):
         heap.observe_order(right)
     return left | operate(heap, site, symbol, left | right)
 

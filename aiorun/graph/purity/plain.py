@@ -2,6 +2,7 @@
 
 from collections import Counter, OrderedDict, deque
 from collections.abc import Sequence
+from enum import EnumType
 from itertools import chain
 from operator import attrgetter
 from typing import Any
@@ -21,6 +22,8 @@ CONTAINERS = MAPPINGS | SETS | {tuple, list, deque}
 PLAIN = SCALARS | (CONTAINERS - SETS) | {np.ndarray, bytearray}
 _IMMUTABLE = SCALARS | {tuple}
 
+_METACLASSES = {type, EnumType, type(np.dtype)}
+
 # Deeper data could not be pickled either.
 _MAX_DEPTH = 100
 
@@ -38,14 +41,19 @@ def all_immutable(items: Sequence[Any]) -> bool:
     return types_within(items, _IMMUTABLE) is not None
 
 
-def types_within(items: Sequence[Any], allowed: frozenset[type]) -> set[type] | None:
+def types_within(
+    items: Sequence[Any], allowed: frozenset[type], *, wary: bool = False
+) -> set[type] | None:
     """The types of `items` and of all they hold, or None if one is not allowed.
 
     It takes a whole level of nesting at a time, so that the loops over elements run in C.
+    Being `wary` takes longer, and avoids calling a metaclass's own `__hash__`.
     """
     found: set[type] = set()
     opened: dict[int, Any] = {}
     for _ in range(_MAX_DEPTH):
+        if wary and not set(map(type, map(type, items))) <= _METACLASSES:
+            return None
         try:
             types = set(map(type, items))
         except TypeError:  # a metaclass made its classes unhashable

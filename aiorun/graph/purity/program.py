@@ -6,7 +6,7 @@ from dataclasses import replace
 from types import CodeType
 from typing import Any
 
-from aiorun.graph.purity.attributes import DRAWS, FIELDS, MEASURES, METHODS, STATIC
+from aiorun.graph.purity.attributes import DRAWS, FIELDS, MEASURES, METHODS, STATIC, WITH_TEXT
 from aiorun.graph.purity.captures import Captures, Kind, Layout, Step, Via
 from aiorun.graph.purity.heap import (
     ARGUMENT,
@@ -207,6 +207,8 @@ class Program:
                 method = self._foreign_attribute(callee, Step(callee.position, Via.CALL, None))
                 return self.call(site, method, arguments)
             case Method():
+                if callee.name in WITH_TEXT and {type(each) for each in arguments.at(0)} == {Text}:
+                    callee = replace(callee, rule=WITH_TEXT[callee.name])
                 receiver = frozenset({callee.receiver})
                 if callee.receiver == ARGUMENT and callee.rule.gives is Gives.PICK:
                     receiver = ATOM  # a numeric array: no other plain data has these methods

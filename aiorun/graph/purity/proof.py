@@ -2,10 +2,8 @@
 
 from dataclasses import dataclass, field
 from functools import partial
-from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, MethodType
+from types import MethodType
 from typing import Any
-
-import numpy as np
 
 from aiorun.graph.purity.captures import Captures, Shape, Step
 from aiorun.graph.purity.heap import (
@@ -47,8 +45,9 @@ class _Fork:
     branches: dict[Shape, "_Fork | Proof"] = field(default_factory=dict)
 
 
-_NAMED = set(
-    map(id, (FunctionType, BuiltinFunctionType, MethodDescriptorType, np.ufunc, type(np.sum)))
+_FUNCTION_CLASSES = frozenset(
+    {"function", "builtin_function_or_method", "method_descriptor", "cython_function_or_method"}
+    | {"ufunc", "_ArrayFunctionDispatcher"}
 )
 _MAX_REMEMBERED = 2048
 _remembered: dict[Any, Any] = {}
@@ -96,10 +95,9 @@ def _name_of(fn: Any) -> str:
         return _name_of(fn.__func__)
     if type(fn) is partial:
         return _name_of(fn.func)
-    if id(type(fn)) in _NAMED:
-        return str(getattr(fn, "__qualname__", fn.__name__))
     cls = fn if issubclass(type(fn), type) else type(fn)
-    return str(vars(type)["__name__"].__get__(cls))
+    class_name: str = vars(type)["__name__"].__get__(cls)
+    return str(fn.__name__) if cls is not fn and class_name in _FUNCTION_CLASSES else class_name
 
 
 def _analyse(program: Program, name: str, count: int) -> Proof:

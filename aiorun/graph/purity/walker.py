@@ -4,7 +4,7 @@ from types import CodeType
 from typing import Any
 
 from aiorun.graph.purity import operators
-from aiorun.graph.purity.attributes import FIELDS, MEASURES
+from aiorun.graph.purity.attributes import FIELDS, MEASURES, WITH_TEXT
 from aiorun.graph.purity.bytecode import Instruction, decode
 from aiorun.graph.purity.captures import Step, Via
 from aiorun.graph.purity.heap import (
@@ -26,6 +26,8 @@ from aiorun.graph.purity.program import Program, parameters
 
 # A proof runs on the event loop, so it gives up rather than take long.
 _MAX_INSTRUCTIONS = 30_000
+# Strings are told apart only in code that mentions one of these, to keep values small.
+_TEXT_READERS = frozenset({"getattr", *WITH_TEXT})
 
 
 def walk(program: Program, function: Function) -> None:
@@ -123,7 +125,7 @@ class Walker:
         elif type(constant) is frozenset:
             self._build(Form.SET, NOTHING)
         elif type(constant) is str and (
-            constant in DTYPE_NAMES or "getattr" in self.function.code.co_names
+            constant in DTYPE_NAMES or not _TEXT_READERS.isdisjoint(self.function.code.co_names)
         ):
             self.stack.append(frozenset({Text(constant)}))
         else:

@@ -15,6 +15,11 @@ def define(source, **names):
     return names
 
 
+def test_an_assert_is_allowed():
+    # pytest rewrites the asserts in this file into calls of its own helpers.
+    assert prove(define("def f(x):\n assert x > 0, f'{x} is negative'\n return x")["f"]).pure
+
+
 def test_rebinding_a_helper_changes_the_verdict():
     names = define("def f(x): return g(x)\ndef g(x): return h(x)", h=abs)
     verdicts = []

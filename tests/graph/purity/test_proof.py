@@ -184,7 +184,6 @@ def describe(value):
 
 
 def checked(record):
-    assert record["age"] > 0, "not born"
     try:
         return int(record["age"])
     finally:
