@@ -1,5 +1,6 @@
 """`bind`: a copy of a proven function that later assignments to its names cannot change."""
 
+import builtins
 import functools
 from collections import defaultdict
 from types import CellType, FunctionType, MethodType, ModuleType
@@ -66,8 +67,8 @@ class _Snapshot:
 
     def _function(self, position: int, original: FunctionType) -> FunctionType:
         code = original.__code__
-        names: dict[str, Any] = {"__builtins__": original.__builtins__}
-        names["__name__"] = original.__globals__.get("__name__")
+        names: dict[str, Any] = {"__name__": original.__globals__.get("__name__")}
+        names["__builtins__"] = vars(builtins)
         cells = {name: CellType() for name in code.co_freevars}
         # It is registered while still empty, since its captures may lead back to it.
         copy = FunctionType(code, names, original.__name__, None, tuple(cells.values()))

@@ -114,6 +114,7 @@ _REFUSALS = {
     "STORE_ATTR": "it assigns to the attribute `{}`",
     "DELETE_ATTR": "it deletes the attribute `{}`",
     "IMPORT_NAME": "it imports `{}` when it is called",
+    "LOAD_SUPER_ATTR": "it uses `super`, which is not known to be pure",
     "LOAD_BUILD_CLASS": "it defines a class",
 }
 _ENDINGS = frozenset(

@@ -5,6 +5,7 @@ import operator
 import re
 import struct
 import types
+import weakref
 from collections.abc import Iterable
 from enum import Enum, auto
 from typing import Any, NamedTuple
@@ -35,6 +36,7 @@ class Step(NamedTuple):
 
 class Kind(Enum):
     MISSING = auto()
+    TOO_LARGE = auto()
     REPEAT = auto()  # detail: the position of the same object, met before
     DATA = auto()  # detail: a Layout
     COLLECTION = auto()  # holds more than data; detail: its type and its keys or positions
@@ -74,6 +76,9 @@ _ATOMS |= {type(np.dtype(code)) for code in "?bhilqBHILQefdFD"}
 _DATA = _ATOMS | plain.PLAIN | plain.SETS
 _ATOM = Shape(Kind.DATA, Layout())
 _MAX_COLLECTION = 256
+# What can change is checked anew for each proof, on the event loop.
+_MAX_MUTABLE = 50_000
+_known_frozensets: dict[int, tuple[weakref.ref[Any], Shape]] = {}
 
 # Looking a class up by id, unlike by hash, cannot call its metaclass.
 _ATOM_IDS = frozenset(map(id, _ATOMS))
@@ -207,6 +212,8 @@ def _describe(target: Any) -> Shape:
         return Shape(Kind.MISSING)
     if id(cls) in _ATOM_IDS:
         return _ATOM
+    if cls is frozenset:
+        return _describe_frozenset(target)
     if id(cls) in _DATA_IDS:
         return _describe_data(target)
     if cls is slice and _are_scalars([target.start, target.stop, target.step]):
@@ -235,6 +242,13 @@ def _describe(target: Any) -> Shape:
     return Shape(Kind.OBJECT, _is_frozen(cls))
 
 
+def _describe_frozenset(target: frozenset[Any]) -> Shape:
+    key, known = id(target), _known_frozensets
+    if key not in known:
+        known[key] = weakref.ref(target, lambda _: known.pop(key, None)), _describe_data(target)
+    return known[key][1]
+
+
 def _describe_data(target: Any) -> Shape:
     cls = type(target)
     if cls is np.ndarray:
@@ -243,6 +257,8 @@ def _describe_data(target: Any) -> Shape:
         return Shape(Kind.DATA, Layout(mutable=_is_writable(target), array=True))
     if cls is bytearray:
         return Shape(Kind.DATA, Layout(mutable=True, array=True))
+    if len(target) > _MAX_MUTABLE and cls not in (tuple, frozenset):
+        return Shape(Kind.TOO_LARGE)
     items = [*target, *target.values()] if cls in plain.MAPPINGS else list(target)
     within = plain.types_within(items, _DATA, wary=True)
     if within is None:

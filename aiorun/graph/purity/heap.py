@@ -98,6 +98,7 @@ ARGUMENT = Box("argument", Form.ANY, "")
 NOTHING: Value = frozenset()
 ATOM: Value = frozenset({Special.ATOM})
 NULL: Value = frozenset({Special.NULL})
+CAUGHT: Value = frozenset({Special.CAUGHT})
 
 
 def union(values: Iterable[Value]) -> Value:

@@ -70,7 +70,12 @@ _NUMPY = {
     **rules("concatenate stack dot outer ptp any all", Gives.COPY, limit=2),
     **rules("mean std var cumsum cumprod nanmean nanstd nanvar", Gives.COPY, limit=3),
     **rules("median nanmedian", Gives.COPY, limit=2, overwrites=("overwrite_input",)),
-    **rules("percentile quantile", Gives.COPY, limit=3, overwrites=("overwrite_input",)),
+    **rules(
+        "percentile quantile nanpercentile nanquantile",
+        Gives.COPY,
+        limit=3,
+        overwrites=("overwrite_input",),
+    ),
     **rules("nan_to_num", Gives.COPY, limit=1, overwrites=("copy",)),
     **rules("max min amax amin nanmax nanmin", Gives.PICK, limit=2),
     **rules("sum prod nansum clip take", Gives.PICK, limit=3),

@@ -26,6 +26,7 @@ _METACLASSES = {type, EnumType, type(np.dtype)}
 
 # Deeper data could not be pickled either.
 _MAX_DEPTH = 100
+_SHALLOW, _SMALL = 2, 100_000
 
 
 def all_plain(items: Sequence[Any]) -> bool:
@@ -47,18 +48,13 @@ def types_within(
     """The types of `items` and of all they hold, or None if one is not allowed.
 
     It takes a whole level of nesting at a time, so that the loops over elements run in C.
-    Being `wary` takes longer, and avoids calling a metaclass's own `__hash__`.
+    Being `wary` takes longer, and avoids calling a metaclass's own `__hash__` or `__eq__`.
     """
     found: set[type] = set()
     opened: dict[int, Any] = {}
-    for _ in range(_MAX_DEPTH):
-        if wary and not set(map(type, map(type, items))) <= _METACLASSES:
-            return None
-        try:
-            types = set(map(type, items))
-        except TypeError:  # a metaclass made its classes unhashable
-            return None
-        if not types <= allowed:
+    for depth in range(_MAX_DEPTH):
+        types = _types_of(items, wary)
+        if types is None or not types <= allowed:
             return None
         found |= types
         if np.ndarray in types:
@@ -67,18 +63,31 @@ def types_within(
                 return None
         if types.isdisjoint(CONTAINERS):
             return found
-        # Opening each container once ends cycles, and keeps shared parts from multiplying.
         containers = _of_type(items, types, CONTAINERS)
-        level = dict(zip(map(id, containers), containers, strict=True))
-        for repeated in level.keys() & opened.keys():
-            del level[repeated]
-        opened |= level
-        containers = list(level.values())
+        # Opening each container once ends cycles, and keeps shared parts from multiplying. That
+        # costs more than the rest, and is not worth it for a few levels of small records.
+        if depth > _SHALLOW or sum(map(len, containers)) > _SMALL:
+            level = dict(zip(map(id, containers), containers, strict=True))
+            for repeated in level.keys() & opened.keys():
+                del level[repeated]
+            opened |= level
+            containers = list(level.values())
         items = list(chain.from_iterable(containers))
         if not types.isdisjoint(MAPPINGS):
             mappings = _of_type(containers, types & CONTAINERS, MAPPINGS)
             items += chain.from_iterable(map(dict.values, mappings))
     return None
+
+
+def _types_of(items: Sequence[Any], wary: bool) -> set[type] | None:
+    types = list(map(type, items))
+    if wary and not set(map(type, types)) <= _METACLASSES:
+        return None
+    try:
+        # Most chunks are of one type, and counting is faster than hashing.
+        return {types[0]} if types and types.count(types[0]) == len(types) else set(types)
+    except TypeError:  # a metaclass made its classes unhashable
+        return None
 
 
 def _of_type(items: Sequence[Any], present: set[type], wanted: frozenset[type]) -> Sequence[Any]:

@@ -91,6 +91,8 @@ class Program:
         match kind:
             case Kind.MISSING:
                 raise unknown(name)
+            case Kind.TOO_LARGE:
+                raise NotProven(f"it reads `{name}`, which can change and is too large to check")
             case Kind.DATA:
                 return self._data(position, name, detail)
             case Kind.COLLECTION:

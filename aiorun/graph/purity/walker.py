@@ -9,12 +9,12 @@ from aiorun.graph.purity.bytecode import Instruction, decode
 from aiorun.graph.purity.captures import Step, Via
 from aiorun.graph.purity.heap import (
     ATOM,
+    CAUGHT,
     NOTHING,
     NULL,
     Form,
     Function,
     NotProven,
-    Special,
     Text,
     Value,
     union,
@@ -73,7 +73,7 @@ class Walker:
         self.site = (self.function, instruction.offset)
         if instruction.handler:
             target, kept, with_position = instruction.handler
-            caught = [ATOM] * with_position + [frozenset({Special.CAUGHT})]
+            caught = [ATOM] * with_position + [CAUGHT]
             self._flow_to(target, self.stack[:kept] + caught)
         depth = len(self.stack)
         for name, argument in instruction.actions:

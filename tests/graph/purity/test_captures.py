@@ -65,6 +65,21 @@ def test_a_captured_container_is_checked_again_each_time():
     assert not prove(look_up).pure
 
 
+def test_a_huge_capture_is_checked_only_if_it_cannot_change():
+    def member_of(words):
+        return lambda word: word in words
+
+    assert "too large" in prove(member_of(set(range(60_000)))).reason
+    assert prove(member_of(frozenset(range(60_000)))).pure
+
+
+def test_a_frozenset_is_not_taken_for_one_that_had_its_address():
+    for member, pure in [(1, True), (object(), False)] * 10:
+        words = frozenset({member})
+        assert prove(lambda word, words=words: word in words).pure == pure
+        del words
+
+
 def test_a_table_of_functions_is_as_pure_as_its_worst():
     table = {"double": lambda x: x * 2, "size": len}
 

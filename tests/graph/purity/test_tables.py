@@ -1,6 +1,7 @@
 """The allow-lists and the bytecode tables agree with the libraries and the Python at hand."""
 
-import argparse
+import dataclasses
+import difflib
 import dis
 import importlib
 import inspect
@@ -12,7 +13,11 @@ import pytest
 
 from aiorun.graph.purity import bytecode, library, prove
 from aiorun.graph.purity.attributes import DRAWS, METHODS
+from aiorun.graph.purity.captures import Captures
+from aiorun.graph.purity.heap import ATOM, Function, NotProven
+from aiorun.graph.purity.program import Program
 from aiorun.graph.purity.rules import Stores
+from aiorun.graph.purity.walker import Walker, walk
 
 NEWER_THAN_3_11 = {"sumprod", "batched"}
 
@@ -88,11 +93,45 @@ def test_a_newer_python_proves_nothing(monkeypatch):
     assert "bytecode is not known" in prove(lambda never_proven: never_proven).reason
 
 
-@pytest.mark.parametrize("cls", [argparse.HelpFormatter, inspect.Signature])
-def test_real_code_gets_a_verdict(cls):
-    for member in vars(cls).values():
-        if type(member) is types.FunctionType and not member.__closure__:
-            names = {**member.__globals__, "__name__": "script"}
-            proof = prove(types.FunctionType(member.__code__, names))
-            assert "bytecode" not in proof.reason
-            assert "instruction" not in proof.reason
+class TrustingProgram(Program):
+    """Takes every name for a harmless one, so that the walker gets through any function."""
+
+    def capture(self, *args, **kwargs):
+        return ATOM
+
+    attribute = call = capture
+
+
+def functions_in(code):
+    for constant in code.co_consts:
+        if type(constant) is types.CodeType:
+            if constant.co_flags & inspect.CO_OPTIMIZED:
+                yield constant
+            yield from functions_in(constant)
+
+
+@pytest.mark.parametrize("module", [dataclasses, difflib])
+def test_the_walkers_stack_keeps_step_with_the_interpreters(module):
+    finished = []
+
+    class Checked(Walker):
+        def _step(self, instruction):
+            before = len(self.stack)
+            following = super()._step(instruction)
+            raw = self.raw[instruction.offset]
+            # Python 3.11 shares a call's effect with PRECALL, and 3.12 omits RETURN_GENERATOR's.
+            if following and raw.opname not in ("PRECALL", "CALL", "RETURN_GENERATOR"):
+                effect = dis.stack_effect(raw.opcode, raw.arg, jump=False)
+                assert len(self.stack) - before == effect, raw
+            assert len(self.stack) <= self.function.code.co_stacksize + 1
+            return following
+
+    for code in functions_in(compile(inspect.getsource(module), "module", "exec")):
+        walker = Checked(TrustingProgram(Captures(None), walk, rng=False), Function(code, 0))
+        walker.raw = {each.offset: each for each in dis.get_instructions(code)}
+        try:
+            walker.run()
+            finished.append(code)
+        except NotProven as stop:
+            assert "not understood" not in str(stop), code
+    assert finished
