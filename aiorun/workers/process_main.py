@@ -1,0 +1,165 @@
+"""What a worker process does: take a call from the pool's queue, run it, send back the outcome."""
+
+import asyncio
+import contextlib
+import contextvars
+import ctypes
+import os
+import queue
+import select
+import signal
+import sys
+import threading
+from typing import Any
+
+import numpy as np
+
+from aiorun.cancellation import CancelToken
+from aiorun.errors import ResourceExhaustedError
+from aiorun.workers import channels
+from aiorun.workers.channels import Board, Channel
+from aiorun.workers.parcels import Packer, Parcel, unpack
+from aiorun.workers.remote_errors import portable
+from aiorun.workers.shared_memory import File
+
+_MAX_FUNCTIONS = 128
+_PR_SET_PDEATHSIG = 1
+
+
+class _BoardToken(CancelToken):
+    """Reads as set once the pool has marked the call on the board."""
+
+    __slots__ = ("_marks", "_number", "_slot")
+
+    def __init__(self, marks: memoryview, slot: int, number: int) -> None:
+        super().__init__()
+        self._marks, self._slot, self._number = marks, slot, number
+
+    @property
+    def cancelled(self) -> bool:
+        return self._marks[self._slot] == self._number
+
+
+class _Worker:
+    def __init__(self, parent: int, index: int, size: int, *descriptors: int) -> None:
+        for fd in descriptors:
+            os.set_inheritable(fd, False)
+        self.parent = parent
+        self.index = index
+        self.board = Board(File(descriptors[0]), size)
+        self.calls, self.replies, self.inbox = map(Channel, descriptors[1:])
+        self.shipments: queue.SimpleQueue[Parcel | None] = queue.SimpleQueue()
+        self.functions: dict[int, Any] = {}  # the least recently used comes first
+        self.setups: dict[int, Any] = {}
+        self.directory: str | None = None
+
+    def serve(self) -> None:
+        board, index = self.board, self.index
+        threading.Thread(target=self._listen, name="aiorun-inbox", daemon=True).start()
+        self.replies.post(channels.READY, index)
+        while not board.dismissed[index] and self._answer_next():
+            pass
+
+    def _answer_next(self) -> bool:
+        board, index = self.board, self.index
+        kind, number, slot, request = self.calls.take(board.taken[index])
+        if kind == channels.STOP:
+            return False
+        board.stage[index] = channels.LOADING
+        try:
+            token = _BoardToken(board.cancelled, slot, number)
+            result = contextvars.Context().run(self._call, request, number, token)
+            kind, reply = channels.RETURNED, _pack_result(result)
+        except BaseException as error:
+            kind, reply = channels.RAISED, Packer().pack(portable(_without_our_frames(error)))
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(Exception):  # closed, or nobody reads it any more
+                stream.flush()
+        self.replies.post(kind, index, number, reply)
+        board.stage[index] = channels.WAITING
+        return True
+
+    def _call(self, request: Parcel | None, number: int, token: CancelToken) -> Any:
+        if token.cancelled:
+            raise asyncio.CancelledError
+        key, setup, announce, directory, errors, args = unpack(_whole(request), mapped=True)
+        if directory is not None:
+            os.chdir(directory)
+        fn = self._function(key)
+        if setup is not None:
+            if setup not in self.setups:
+                self.setups[setup] = self._fetch(setup)()
+            args = self.setups[setup], *args
+        # The stage comes first: either the pool sees it, or this sees the pool's mark.
+        self.board.stage[self.index] = channels.RUNNING
+        if token.cancelled:
+            raise asyncio.CancelledError
+        if announce:
+            self.replies.post(channels.STARTED, self.index, number)
+        with np.errstate(**errors):
+            return token.run(fn, *args)
+
+    def _function(self, key: int) -> Any:
+        fn = self.functions.pop(key, None)
+        if fn is None:
+            fn = self._fetch(key)
+            for oldest in list(self.functions)[:-_MAX_FUNCTIONS]:
+                self.functions.pop(oldest, None)
+        self.functions[key] = fn
+        return fn
+
+    def _fetch(self, key: int) -> Any:
+        self.replies.post(channels.WANT, self.index, key)
+        return unpack(_whole(self.shipments.get()), mapped=True)[1]
+
+    def _listen(self) -> None:
+        """Take what is sent to this worker alone, even while it waits for a call or runs one."""
+        inbox = select.poll()
+        inbox.register(self.inbox, select.POLLIN)
+        while os.getppid() == self.parent:
+            if inbox.poll(500):
+                self._read_inbox()
+        os._exit(1)
+
+    def _read_inbox(self) -> None:
+        kind, key, _, parcel = self.inbox.take()
+        if kind == channels.SHIPMENT:
+            self.shipments.put(parcel)
+        else:
+            self.functions.pop(key, None)
+            self.setups.pop(key, None)
+
+
+def _whole(parcel: Parcel | None) -> Parcel:
+    if parcel is None:
+        raise ResourceExhaustedError("a worker has too many files open: raise `ulimit -n`")
+    return parcel
+
+
+def _pack_result(result: object) -> Parcel:
+    try:
+        return Packer().pack(result)
+    except Exception as error:
+        error.add_note("The result could not be sent back from its worker process.")
+        raise
+
+
+def _without_our_frames(error: BaseException) -> BaseException:
+    trace = error.__traceback__
+    while trace is not None and trace.tb_frame.f_globals.get("__name__") in _OUR_MODULES:
+        trace = trace.tb_next
+    return error.with_traceback(trace)
+
+
+_OUR_MODULES = __name__, CancelToken.__module__
+
+
+def main(*arguments: int) -> None:
+    if sys.platform == "linux":
+        # `_listen` needs the GIL to notice that the parent is gone, and a call may be holding it.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    signal.signal(signal.SIGINT, lambda *_: None)  # SIG_IGN would pass to the user's subprocesses
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(line_buffering=True)  # a crash must not take printed lines with it
+    with contextlib.suppress(ConnectionError):  # the parent is gone
+        _Worker(*arguments).serve()
