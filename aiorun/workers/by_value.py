@@ -86,7 +86,7 @@ class ValuePacker(Packer):
         super().__init__(limit)
         self.functions: list[types.FunctionType] = []
         self.classes: list[type] = []
-        self.module_reads: list[tuple[types.ModuleType, str]] = []
+        self.module_reads: list[tuple[Any, str]] = []
         self._stand_ins: dict[int, _Anew] = {}
 
     def reducer_override(self, obj: Any) -> Any:

@@ -22,18 +22,19 @@ FORGET: Final = 4  # the key of a function that will not be called again
 # To the pool. The first number is the worker's.
 READY: Final = 5
 WANT: Final = 6  # the key of a function
-STARTED: Final = 7  # the call's number, here and in the next two
-RETURNED: Final = 8
-RAISED: Final = 9
-ENDED: Final = 10  # the exit code
-WAKE: Final = 11
+ENDED: Final = 7  # the exit code
+WAKE: Final = 8
+# To the caller. The numbers are the worker's and the call's.
+STARTED: Final = 9
+RETURNED: Final = 10
+RAISED: Final = 11
 
 # What a worker is doing with the call that it took last.
 WAITING: Final = 0
 LOADING: Final = 1
 RUNNING: Final = 2
 
-_EMPTY = Parcel()
+EMPTY: Final = Parcel(b"", [])
 _CONTROL_SPACE = socket.CMSG_SPACE(4 * MAX_FILES)
 _RECEIVE_FLAGS = int(getattr(socket, "MSG_CMSG_CLOEXEC", 0))
 _DONT_WAIT = int(socket.MSG_DONTWAIT)
@@ -65,7 +66,7 @@ class Channel(socket.socket):
         return cls(ends[0].detach()), cls(ends[1].detach())
 
     def post(
-        self, kind: int, a: int = 0, b: int = 0, parcel: Parcel = _EMPTY, *, wait: bool = True
+        self, kind: int, a: int = 0, b: int = 0, parcel: Parcel = EMPTY, *, wait: bool = True
     ) -> bool:
         """Send a message. Without `wait`, return False if there is no room for it."""
         parts = HEADER.pack(kind, a, b), parcel.data

@@ -7,7 +7,6 @@ import pickle
 import sys
 import types
 import weakref
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -35,8 +34,8 @@ class Parcel(NamedTuple):
     The first file holds an index, the pickle and the large buffers that the pickle refers to.
     """
 
-    data: bytes = b""
-    files: Sequence[File] = ()
+    data: bytes
+    files: list[File]
 
     @property
     def size(self) -> int:
@@ -110,7 +109,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         frames, buffers = self.output.frames, self.output.buffers
         length = sum(map(len, frames))
         if length <= MAX_INLINE and not buffers:
-            return Parcel(b"".join(frames))
+            return Parcel(b"".join(frames), [])
 
         # Each buffer's place is an offset and a size, or the number of a shared array's file.
         places: list[tuple[int, int] | int] = []

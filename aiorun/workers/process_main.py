@@ -47,7 +47,7 @@ class _Worker:
         self.parent = parent
         self.index = index
         self.board = Board(File(descriptors[0]), size)
-        self.calls, self.replies, self.inbox = map(Channel, descriptors[1:])
+        self.calls, self.results, self.events, self.inbox = map(Channel, descriptors[1:])
         self.shipments: queue.SimpleQueue[Parcel | None] = queue.SimpleQueue()
         self.functions: dict[int, Any] = {}  # the least recently used comes first
         self.setups: dict[int, Any] = {}
@@ -56,7 +56,7 @@ class _Worker:
     def serve(self) -> None:
         board, index = self.board, self.index
         threading.Thread(target=self._listen, name="aiorun-inbox", daemon=True).start()
-        self.replies.post(channels.READY, index)
+        self.events.post(channels.READY, index)
         while not board.dismissed[index] and self._answer_next():
             pass
 
@@ -75,7 +75,7 @@ class _Worker:
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(Exception):  # closed, or nobody reads it any more
                 stream.flush()
-        self.replies.post(kind, index, number, reply)
+        self.results.post(kind, index, number, reply)
         board.stage[index] = channels.WAITING
         return True
 
@@ -95,7 +95,7 @@ class _Worker:
         if token.cancelled:
             raise asyncio.CancelledError
         if announce:
-            self.replies.post(channels.STARTED, self.index, number)
+            self.results.post(channels.STARTED, self.index, number)
         with np.errstate(**errors):
             return token.run(fn, *args)
 
@@ -109,7 +109,7 @@ class _Worker:
         return fn
 
     def _fetch(self, key: int) -> Any:
-        self.replies.post(channels.WANT, self.index, key)
+        self.events.post(channels.WANT, self.index, key)
         return unpack(_whole(self.shipments.get()), mapped=True)[1]
 
     def _listen(self) -> None:

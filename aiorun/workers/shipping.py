@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+import threading
 import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,7 @@ from aiorun.errors import InvalidArgumentError, ResourceExhaustedError, name_of
 if TYPE_CHECKING:
     from aiorun.workers.by_value import ValuePacker
     from aiorun.workers.parcels import Parcel
+    from aiorun.workers.snapshots import Snapshot
 
 _keys = itertools.count(1)
 
@@ -46,14 +48,51 @@ def ship(fn: Callable[..., Any], setup: Callable[[], Any] | Shipped | None = Non
     """
     if setup is not None and not isinstance(setup, Shipped):
         setup = ship(setup)
-    return Shipped(name_of(fn), pack_function(fn)[0], setup)
+    return Shipped(name_of(fn), _pack(fn)[0], setup)
 
 
-def pack_function(fn: Callable[..., Any], limit: int = sys.maxsize) -> "tuple[Parcel, ValuePacker]":
+class Shipper:
+    """Stands for `fn` as it is at each call, and ships it again only when it has changed.
+
+    `setup` is shipped once, so its result in each worker outlasts changes to `fn`.
+    """
+
+    def __init__(
+        self, fn: Callable[..., Any], setup: Callable[[], Any] | Shipped | None = None
+    ) -> None:
+        check_callable("fn", fn)
+        self._fn = fn
+        self._setup = setup
+        self._latest: tuple[Shipped, Snapshot] | None = None
+        self._lock = threading.Lock()
+
+    def current(self, limit: int = sys.maxsize) -> Shipped:
+        """Return `fn` shipped. With a `limit` in bytes, raise `TooLarge` rather than do more."""
+        latest = self._latest
+        if latest is not None and latest[1].matches(limit):
+            return latest[0]
+
+        from aiorun.workers.parcels import TooLarge
+        from aiorun.workers.snapshots import Snapshot
+
+        if limit != sys.maxsize:
+            raise TooLarge
+        with self._lock:
+            if self._latest is latest or self._latest is None or not self._latest[1].matches():
+                if self._setup is not None and not isinstance(self._setup, Shipped):
+                    self._setup = ship(self._setup)
+                # The snapshot must be older than the parcel, or a change in between would be
+                # missed for good. Only pickling finds what to watch, so that is done twice.
+                snapshot = Snapshot(self._fn, _pack(self._fn)[1])
+                self._latest = ship(self._fn, self._setup), snapshot
+            return self._latest[0]
+
+
+def _pack(fn: Callable[..., Any]) -> "tuple[Parcel, ValuePacker]":
     from aiorun.workers.by_value import FunctionPacker
 
     check_callable("fn", fn)
-    packer = FunctionPacker(limit)
+    packer = FunctionPacker()
     try:
         # The search path goes first, since it may have grown since the worker started.
         return packer.pack((_SearchPath(), fn)), packer

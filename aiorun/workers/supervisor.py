@@ -1,17 +1,15 @@
 """The side of a process pool that needs no event loop: its queue, its workers and their fates.
 
 Calls wait in one socket that all workers read, so a worker goes from one call to the next without
-waiting for this process, and no call waits behind a slow one while a worker is free. All that
-comes back, a worker's death included, arrives in order on a second socket, which one thread reads.
+waiting for this process, and no call waits behind a slow one while a worker is free. Results
+come back on a second socket, which the callers' loops read themselves to spare a thread switch. The
+rest (a worker's start, its death, its request for a function) is for the supervisor's own thread.
 """
 
 import contextlib
 import itertools
 import os
 import select
-import signal
-import subprocess
-import sys
 import threading
 import time
 import weakref
@@ -21,24 +19,12 @@ from collections.abc import Callable
 from aiorun.errors import FailedPreconditionError, ResourceExhaustedError, WorkerCrashedError
 from aiorun.workers import channels
 from aiorun.workers.channels import Board, Channel
+from aiorun.workers.children import Child, describe_exit
 from aiorun.workers.parcels import Parcel
-from aiorun.workers.shared_memory import memory_file
+from aiorun.workers.shared_memory import File, memory_file
 from aiorun.workers.shipping import Shipped
 
 Outcome = tuple[int, Parcel] | Exception
-
-# The worker imports aiorun from where this process did, and never imports `__main__`.
-_BOOTSTRAP = """\
-import sys
-numbers, sys.path[:] = sys.argv[1].split(), sys.argv[2:]
-del sys.argv[1:]
-from aiorun.workers.process_main import main
-main(*map(int, numbers))"""
-
-_ONE_THREAD = {
-    f"{library}_THREADS": "1"
-    for library in ("OMP_NUM", "OPENBLAS_NUM", "MKL_NUM", "BLIS_NUM", "VECLIB_MAXIMUM")
-}
 
 
 class Call:
@@ -55,59 +41,6 @@ class Call:
         self.cancelled = False
 
 
-class _Worker:
-    """A process, and the thread that starts it and waits for its end."""
-
-    def __init__(self, index: int, command: list[str], shared: list[int], replies: Channel):
-        self.index = index
-        self.ready = False
-        self.failure: Exception | None = None
-        self.inbox, inbox = Channel.pair()
-        self._process: subprocess.Popen[bytes] | None = None
-        self._killed = False
-        self._thread = threading.Thread(
-            target=self._keep,
-            args=(command, shared, [inbox], replies),
-            name=f"aiorun-process-{index}",
-            daemon=True,
-        )
-        self._thread.start()
-
-    def _keep(
-        self, arguments: list[str], shared: list[int], inbox: list[Channel], replies: Channel
-    ) -> None:
-        # Linux kills the worker when the thread that started it ends, so this one outlasts it.
-        code = 1
-        try:
-            with inbox.pop() as end:
-                descriptors = [*shared, end.fileno()]
-                numbers = " ".join([*arguments, *map(str, descriptors)])
-                flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-                self._process = subprocess.Popen(
-                    [sys.executable, *flags, "-c", _BOOTSTRAP, numbers, *map(str, sys.path)],
-                    stdin=subprocess.DEVNULL,
-                    pass_fds=descriptors,
-                    env=os.environ | _ONE_THREAD,
-                    start_new_session=True,  # out of reach of Ctrl-C, even while Python starts
-                )
-            if self._killed:
-                self.kill()
-            code = self._process.wait()
-        except Exception as error:
-            self.failure = error
-        replies.post(channels.ENDED, self.index, code)
-
-    def kill(self) -> None:
-        """End the process, and any that it started."""
-        self._killed = True
-        if self._process is not None and self._process.returncode is None:
-            with contextlib.suppress(OSError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-
-    def join(self) -> None:
-        self._thread.join()
-
-
 class Supervisor:
     """Runs calls on up to `size` workers. Any thread may use it; only `close` blocks."""
 
@@ -117,16 +50,18 @@ class Supervisor:
         self._grace = grace
         self._board = Board(memory_file(Board.size(size)), size)
         self._queue, self._queue_exit = Channel.pair()
-        self._replies, self._replies_entry = Channel.pair()
+        self._events, self._events_entry = Channel.pair()
+        self.results, self._results_entry = Channel.pair()
         self._numbers = itertools.count(1)
         self._watched: weakref.WeakSet[Shipped] = weakref.WeakSet()
 
         self._lock = threading.RLock()  # garbage collection may cancel a call at any point
-        self._workers: dict[int, _Worker] = {}
+        self._workers: dict[int, Child] = {}
         self._backlog: deque[Call] = deque()  # waiting for a slot, or for room in the queue
         self._posted: dict[int, Call] = {}  # in the queue or with a worker
         self._free_slots = list(range(len(self._board.cancelled)))
         self._deadlines: deque[tuple[float, int]] = deque()  # when to kill a cancelled call
+        self._spent: list[File] = []
         self._wanted = 0  # the workers to keep up even with nothing to do
         self._closed = False
 
@@ -157,12 +92,25 @@ class Supervisor:
             if call.number in self._posted and call.slot is not None:
                 self._board.cancelled[call.slot] = call.number
                 self._deadlines.append((time.monotonic() + self._grace, call.number))
-                self._replies_entry.post(channels.WAKE, wait=False)
+                self._events_entry.post(channels.WAKE, wait=False)
 
-    def close(self) -> None:
-        """Fail the calls that are left, and wait until every worker has gone."""
-        if os.getpid() != self.owner:  # the workers of a forked child's parent are not its own
-            return
+    def collect(self) -> bool:
+        """Report the next message on `results` to its call. Return False if there is none."""
+        with self._lock:
+            try:
+                kind, _, number, parcel = self.results.take(wait=False)
+            except BlockingIOError:  # another loop was quicker
+                return False
+            call = self._posted.get(number) if kind == channels.STARTED else self._retire(number)
+            self._post_backlog()
+            if call is not None and not call.cancelled:
+                call.report(_too_many_files() if parcel is None else (kind, parcel))
+            elif parcel is not None:
+                self._discard(parcel)
+            return True
+
+    def close(self, *, wait: bool) -> None:
+        """Fail the calls that are left and stop the workers, by force after the grace period."""
         with self._lock:
             if not self._closed:
                 self._closed = True
@@ -175,8 +123,8 @@ class Supervisor:
                     if not worker.ready:
                         worker.kill()
                 self._deadlines.append((time.monotonic() + self._grace, _EVERY_CALL))
-                self._replies_entry.post(channels.WAKE, wait=False)
-        if not threading.current_thread().name.startswith("aiorun-process"):
+                self._events_entry.post(channels.WAKE, wait=False)
+        if wait:
             self._thread.join()
 
     def _hire(self) -> None:
@@ -187,9 +135,10 @@ class Supervisor:
             self._board.stage[index] = channels.WAITING
             self._board.dismissed[index] = False
             arguments = [str(self.owner), str(index), str(self._size)]
-            shared = [self._board.file.fd, self._queue_exit.fileno(), self._replies_entry.fileno()]
+            ends = self._queue_exit, self._results_entry, self._events_entry
+            shared = [self._board.file.fd, *(end.fileno() for end in ends)]
             try:
-                self._workers[index] = _Worker(index, arguments, shared, self._replies_entry)
+                self._workers[index] = Child(index, arguments, shared, self._events_entry)
             except (OSError, RuntimeError) as error:  # out of descriptors, or of threads
                 self._give_up_hiring(f"could not be started: {error}", None)
                 return
@@ -216,11 +165,24 @@ class Supervisor:
                     self._posted[call.number] = call
             self._backlog.popleft()
 
-    def _retire(self, number: int) -> Call | None:
+    def _retire(self, number: int, *, requeue: bool = False) -> Call | None:
         call = self._posted.pop(number, None)
         if call is not None and call.slot is not None:
             self._free_slots.append(call.slot)
+            if not requeue:
+                self._discard(call.request)
         return call
+
+    def _discard(self, parcel: Parcel) -> None:
+        """Leave a parcel's files for the supervisor's thread, since large ones are slow to free."""
+        if parcel.files:
+            self._spent += parcel.files
+            parcel.files.clear()
+            self._events_entry.post(channels.WAKE, wait=False)
+
+    def _collect_all(self) -> None:
+        while self.collect():
+            pass
 
     def _fail_waiting(self, error: Callable[[], Exception]) -> None:
         with contextlib.suppress(BlockingIOError):
@@ -231,36 +193,28 @@ class Supervisor:
             self._backlog.popleft().report(error())
 
     def _serve(self) -> None:
-        replies = select.poll()
-        replies.register(self._replies, select.POLLIN)
+        events = select.poll()
+        events.register(self._events, select.POLLIN)
         while self._workers or not self._closed:
             if self._deadlines:
                 remaining = self._deadlines[0][0] - time.monotonic()
-                if remaining <= 0 or not replies.poll(remaining * 1000):
+                if remaining <= 0 or not events.poll(remaining * 1000):
                     self._kill_for(self._deadlines.popleft()[1])
                     continue
-            self._handle(*self._replies.take())
+            self._handle(*self._events.take())
 
-    def _handle(self, kind: int, index: int, number: int, parcel: Parcel | None) -> None:
-        if kind in (channels.RETURNED, channels.RAISED):
-            with self._lock:
-                call = self._retire(number)
-                self._post_backlog()
-            if call is not None:
-                call.report(_too_many_files() if parcel is None else (kind, parcel))
-                call.request = Parcel()  # freeing a large one takes time, so do it here
-            return
+    def _handle(self, kind: int, index: int, number: int, _: Parcel | None) -> None:
+        self._spent.clear()
         with self._lock:
-            if kind == channels.STARTED:
-                self._posted[number].report((kind, Parcel()))
-            elif kind == channels.WANT:
+            if kind == channels.WANT:
                 self._supply(self._workers[index], number)
             elif kind == channels.READY:
                 self._workers[index].ready = True
             elif kind == channels.ENDED:
+                self._collect_all()  # it may have finished its call before it died
                 self._bury(self._workers.pop(index), number)
 
-    def _supply(self, worker: _Worker, key: int) -> None:
+    def _supply(self, worker: Child, key: int) -> None:
         shipped = self._posted[self._board.call_of(worker.index)].shipped
         if shipped.key != key and shipped.setup is not None:
             shipped = shipped.setup
@@ -275,6 +229,7 @@ class Supervisor:
     def _kill_for(self, number: int) -> None:
         board = self._board
         with self._lock:
+            self._collect_all()  # the caller's loop may be gone
             for index, worker in self._workers.items():
 
                 def busy(index: int = index) -> bool:
@@ -288,7 +243,7 @@ class Supervisor:
                     if busy():
                         worker.kill()
 
-    def _bury(self, worker: _Worker, exit_code: int) -> None:
+    def _bury(self, worker: Child, exit_code: int) -> None:
         worker.join()
         if self._closed:
             return
@@ -296,13 +251,14 @@ class Supervisor:
             if worker.failure is not None:
                 self._give_up_hiring(f"could not be started: {worker.failure}", None)
             else:
-                self._give_up_hiring(f"{_describe(exit_code)} while it started", exit_code)
+                self._give_up_hiring(f"{describe_exit(exit_code)} while it started", exit_code)
             return
-        if call := self._retire(self._board.call_of(worker.index)):
-            if self._board.stage[worker.index] == channels.WAITING:
-                self._backlog.appendleft(call)  # delivered to a worker that was already dying
+        untouched = self._board.stage[worker.index] == channels.WAITING
+        if call := self._retire(self._board.call_of(worker.index), requeue=untouched):
+            if untouched:  # it was delivered to a worker that was already dying
+                self._backlog.appendleft(call)
             else:
-                what = f"the worker process that ran {call.shipped.name} {_describe(exit_code)}"
+                what = f"the worker process that ran {call.shipped.name} {describe_exit(exit_code)}"
                 call.report(_crash(what, exit_code))
         self._wanted = max(self._wanted, len(self._workers) + 1)
         self._hire()
@@ -312,19 +268,11 @@ class Supervisor:
 _EVERY_CALL = -1
 
 
-def _forget(owner: int, workers: dict[int, _Worker], key: int) -> None:
+def _forget(owner: int, workers: dict[int, Child], key: int) -> None:
     # Garbage collection calls this, on any thread and at any moment, so it takes no lock.
     for worker in list(workers.values()) if os.getpid() == owner else ():
         with contextlib.suppress(OSError):
             worker.inbox.post(channels.FORGET, key, wait=False)
-
-
-def _describe(exit_code: int) -> str:
-    if exit_code >= 0:
-        return f"exited with code {exit_code}"
-    name = {number.value: number.name for number in signal.Signals}.get(-exit_code)
-    hint = ", perhaps for lack of memory" if name == "SIGKILL" else ""
-    return f"was killed by {name or f'signal {-exit_code}'}{hint}"
 
 
 def _crash(message: str, exit_code: int | None) -> WorkerCrashedError:
