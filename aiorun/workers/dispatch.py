@@ -3,17 +3,16 @@
 import asyncio
 import contextlib
 import contextvars
-import functools
 import os
 import sys
 import weakref
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import numpy as np
 
-from aiorun.errors import contain
+from aiorun.errors import FailedPreconditionError, contain
 from aiorun.workers import channels
 from aiorun.workers.by_value import ValuePacker
 from aiorun.workers.channels import Board
@@ -22,6 +21,7 @@ from aiorun.workers.shipping import Shipped, Shipper
 from aiorun.workers.supervisor import Call, Outcome, Supervisor, closed_error
 
 T = TypeVar("T")
+Hook = Callable[[], object] | None
 
 
 class _Line:
@@ -52,7 +52,9 @@ class Dispatcher:
     def __init__(self, size: int, grace: float) -> None:
         self.supervisor = Supervisor(size, grace)
         self._window = Board.SLOTS_PER_WORKER * size
-        self._copiers = ThreadPoolExecutor(size + 1, "aiorun-process-copier")
+        # The windows bound these threads. A lower cap could leave a result waiting for one while
+        # all of them wait to pour arguments to the worker that is sending it.
+        self._copiers = ThreadPoolExecutor(sys.maxsize, "aiorun-process-copier")
         self._lines: weakref.WeakValueDictionary[int, _Line] = weakref.WeakValueDictionary()
 
     def close(self, *, wait: bool) -> None:
@@ -63,59 +65,113 @@ class Dispatcher:
             self._copiers.shutdown(wait)
 
     async def run(
-        self, fn: Shipped | Shipper, args: tuple[Any, ...], on_start: Callable[[], Any] | None
+        self, fn: Shipped | Shipper, args: tuple[Any, ...], on_start: Hook, on_end: Hook
     ) -> Any:
         loop = asyncio.get_running_loop()
         line = self._lines.get(id(loop))
         if line is None:
             line = self._lines[id(loop)] = _Line(loop, self.supervisor, self._window)
-        async with line.gate:
-            shipped = fn if isinstance(fn, Shipped) else await self._do(fn.current)
-            setup = shipped.setup and shipped.setup.key
-            request = shipped.key, setup, on_start is not None, _directory(), _errstate(), args
-            done: asyncio.Future[tuple[int, Parcel]] = loop.create_future()
-            report = functools.partial(_report, done, on_start)
-            call = Call(shipped, await self._do(_pack_request, request), report)
-            self.supervisor.submit(call)
-            try:
-                kind, reply = await done
-            except BaseException:
-                self.supervisor.cancel(call)
-                raise
-            value = await self._do(_unpack_reply, reply)
+        waiter = _Waiter(loop, self._copy, on_start, on_end)
+        call = None
+        try:
+            async with line.gate:
+                shipped = fn if isinstance(fn, Shipped) else await self._do(fn.current)
+                setup = shipped.setup and shipped.setup.key
+                request = shipped.key, setup, on_start is not None, _directory(), _errstate(), args
+                call = Call(shipped, await self._do(_pack_request, request), waiter.report)
+                self.supervisor.submit(call)
+                if call.request.stream is not None:
+                    self._copy(call.request.stream.pour)
+                kind, reply = await waiter.done
+                if isinstance(reply, Parcel):
+                    value = _unpack(reply)
+                else:
+                    value = await asyncio.wrap_future(reply)
+        except BaseException:
+            if call is None or not self.supervisor.cancel(call):
+                waiter.end()
+            if call is not None and call.request.stream is not None:
+                call.request.stream.abort()
+            raise
         if kind == channels.RETURNED:
             return value
         try:
             raise contain(value)
         finally:
-            del value  # the traceback holds this frame, which must not hold the error in turn
+            del value, reply, waiter, call  # the error holds this frame, which must not hold it
 
     async def _do(self, work: Callable[..., T], *args: Any) -> T:
         """Do `work` here if it proves small, and otherwise on a thread."""
-        with contextlib.suppress(TooLarge):
-            return work(*args, limit=LOOP_LIMIT)
         try:
-            running = self._copiers.submit(work, *args)
-        except RuntimeError:
-            raise closed_error() from None
-        return await asyncio.wrap_future(running)
+            return work(*args, limit=LOOP_LIMIT)
+        except TooLarge:
+            pass
+        return await asyncio.wrap_future(self._copy(work, *args))
+
+    def _copy(self, work: Callable[..., T], *args: Any) -> Future[T]:
+        try:
+            return self._copiers.submit(work, *args)
+        except RuntimeError as error:
+            raise closed_error() from error
+
+
+class _Waiter:
+    """Carries what becomes of a call to its loop, from whichever thread learns of it."""
+
+    __slots__ = ("_copy", "_loop", "_on_end", "_on_start", "done")
+
+    def __init__(
+        self, loop: asyncio.AbstractEventLoop, copy: Any, on_start: Hook, on_end: Hook
+    ) -> None:
+        self.done: asyncio.Future[tuple[int, Parcel | Future[Any]]] = loop.create_future()
+        self._loop, self._copy, self._on_start, self._on_end = loop, copy, on_start, on_end
+
+    def report(self, outcome: Outcome) -> None:
+        news: Any = outcome
+        if not isinstance(outcome, Exception) and outcome[1].files and outcome[1].size > LOOP_LIMIT:
+            # The worker may be waiting to pour, so start now, even if this call's loop is stopped.
+            try:
+                news = outcome[0], self._copy(_unpack, outcome[1])
+            except FailedPreconditionError as error:
+                news = error
+        if asyncio._get_running_loop() is self._loop:
+            self._deliver(news)
+        else:
+            with contextlib.suppress(RuntimeError):  # the loop is closed
+                self._loop.call_soon_threadsafe(self._deliver, news)
+
+    def _deliver(self, news: Any) -> None:
+        if not isinstance(news, Exception) and news[0] == channels.STARTED:
+            if self._on_start is not None and not self.done.done():
+                self._on_start()
+            return
+        self.end()
+        if self.done.done():
+            return
+        if isinstance(news, Exception):
+            self.done.set_exception(news)
+        else:
+            self.done.set_result(news)
+
+    def end(self) -> None:
+        on_end, self._on_end = self._on_end, None
+        if on_end is not None:
+            on_end()
 
 
 def _pack_request(request: object, limit: int = sys.maxsize) -> Parcel:
     try:
-        return ValuePacker(limit).pack(request)
+        return ValuePacker(limit).pack(request, read_once=True)
     except Exception as error:
         error.add_note("An argument could not be sent to a worker process.")
         raise
 
 
-def _unpack_reply(reply: Parcel, limit: int = sys.maxsize) -> Any:
-    if reply.size > limit:
-        raise TooLarge
+def _unpack(reply: Parcel) -> Any:
     try:
         return unpack(reply)
     except Exception as error:
-        error.add_note("The result of a worker process could not be unpickled.")
+        error.add_note("The result of a worker process could not be read.")
         raise
     finally:
         reply.files.clear()  # freeing a large file takes time, which this thread can spare
@@ -133,18 +189,3 @@ def _errstate() -> dict[str, Any]:
     if "call" in state.values() or "log" in state.values():
         state["call"] = np.geterrcall()
     return state
-
-
-def _report(done: "asyncio.Future[Any]", on_start: Any, outcome: Outcome) -> None:
-    loop = done.get_loop()
-    if asyncio._get_running_loop() is not loop:
-        with contextlib.suppress(RuntimeError):  # the loop is closed
-            loop.call_soon_threadsafe(_report, done, on_start, outcome)
-    elif done.done():
-        pass
-    elif isinstance(outcome, Exception):
-        done.set_exception(outcome)
-    elif outcome[0] == channels.STARTED:
-        on_start()
-    else:
-        done.set_result(outcome)

@@ -1,9 +1,11 @@
 """Pickles in a form that crosses between processes: a few bytes, or files in shared memory."""
 
+import contextlib
 import marshal
 import mmap
 import os
 import pickle
+import socket
 import sys
 import types
 import weakref
@@ -13,14 +15,16 @@ import cloudpickle
 import numpy as np
 from numpy.typing import NDArray
 
-from aiorun.errors import ResourceExhaustedError
+from aiorun.errors import ResourceExhaustedError, WorkerCrashedError
 from aiorun.workers.shared_memory import File, Segment, attach, memory_file, segment_of
 
 MAX_INLINE = 64 * 1024  # a longer pickle goes in a file
 MAX_FILES = 250  # Linux lets a message carry 253
 LOOP_LIMIT = 512 * 1024  # the bytes that the event loop may pack or unpack itself
 _OWN_BUFFER = 32 * 1024  # an array this large is written straight from its own memory
+_STREAMED = 1024 * 1024  # from this size, an array that is read once goes in a stream
 _ALIGNMENT = 64
+_IN_FILE, _IN_STREAM, _SHARED = range(3)
 
 # A class that was copied to a worker must come back as the original. cloudpickle would find the
 # original, but then overwrite its methods with the worker's copies.
@@ -28,18 +32,54 @@ lent_classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictiona
 borrowed_classes: weakref.WeakKeyDictionary[type, int] = weakref.WeakKeyDictionary()
 
 
-class Parcel(NamedTuple):
-    """Either a short pickle in `data`, or a file that holds one and then any shared arrays' files.
+class Stream:
+    """Large buffers on their way through a socket, straight from the arrays that own them.
 
-    The first file holds an index, the pickle and the large buffers that the pickle refers to.
+    For data that is read once this beats a file: both sides copy at the same time, through a
+    buffer that stays in the cache, and no third copy is ever allocated.
+    """
+
+    def __init__(self, views: list[memoryview]) -> None:
+        self._views = views
+        self._entry, end = socket.socketpair()
+        self._entry.setblocking(True)
+        end.setblocking(True)
+        self._end = [File(end.detach())]
+
+    def __del__(self) -> None:
+        if hasattr(self, "_entry"):
+            self._entry.close()
+
+    def take_end(self) -> File:
+        """Hand over the reader's end. While the writer holds it too, pouring could never fail."""
+        return self._end.pop()
+
+    def pour(self) -> None:
+        """Block until the reader has everything or is gone, or until `abort`."""
+        with contextlib.suppress(OSError):
+            while self._views:
+                self._entry.sendall(self._views.pop(0), socket.MSG_NOSIGNAL)
+        self.abort()
+
+    def abort(self) -> None:
+        with contextlib.suppress(OSError):
+            self._entry.shutdown(socket.SHUT_RDWR)
+
+
+class Parcel(NamedTuple):
+    """Either a short pickle in `data`, or files, with their total size in `data`.
+
+    The first file holds the pickle, the buffers that it refers to, and their index. The others
+    are shared arrays and the end of a `stream`, which the sender must pour.
     """
 
     data: bytes
     files: list[File]
+    stream: Stream | None = None
 
     @property
     def size(self) -> int:
-        return os.fstat(self.files[0].fd).st_size if self.files else len(self.data)
+        return int.from_bytes(self.data) if self.files else len(self.data)
 
 
 class TooLarge(BaseException):
@@ -104,31 +144,34 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             array = array.copy()  # NumPy's pickling would make this copy with the GIL held
         return array.__reduce_ex__(5)
 
-    def pack(self, obj: object) -> Parcel:
+    def pack(self, obj: object, *, read_once: bool = False) -> Parcel:
         self.dump(obj)
         frames, buffers = self.output.frames, self.output.buffers
         length = sum(map(len, frames))
         if length <= MAX_INLINE and not buffers:
             return Parcel(b"".join(frames), [])
 
-        # Each buffer's place is an offset and a size, or the number of a shared array's file.
-        places: list[tuple[int, int] | int] = []
+        places: list[tuple[int, int, int]] = []  # for each buffer: how it goes, where, its size
         shared: dict[File, int] = {}
+        streamed = []
         writes, end = [], 0
         for view in frames:
             writes.append((end, view))
             end += len(view)
         for view in buffers:
             if isinstance(view.obj, Segment):
-                places.append(shared.setdefault(view.obj.file, 1 + len(shared)))
+                places.append((_SHARED, shared.setdefault(view.obj.file, 1 + len(shared)), 0))
+            elif read_once and len(view) >= _STREAMED:
+                places.append((_IN_STREAM, 0, len(view)))
+                streamed.append(view)
             else:
                 end += -end % _ALIGNMENT
-                places.append((end, len(view)))
+                places.append((_IN_FILE, end, len(view)))
                 writes.append((end, view))
                 end += len(view)
-        if len(shared) >= MAX_FILES:
+        if len(shared) > MAX_FILES - 2:
             raise ResourceExhaustedError(
-                f"one call can carry {MAX_FILES - 1} shared arrays, not {len(shared)}: "
+                f"one call can carry {MAX_FILES - 2} shared arrays, not {len(shared)}: "
                 "use views of one larger shared array"
             )
         index = memoryview(marshal.dumps((length, places)) + end.to_bytes(8))
@@ -137,7 +180,11 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             while view:
                 written = os.pwrite(file.fd, view, offset)
                 offset, view = offset + written, view[written:]
-        return Parcel(b"", [file, *shared])
+        size = (end + sum(map(len, streamed))).to_bytes(8)
+        if not streamed:
+            return Parcel(size, [file, *shared])
+        stream = Stream(streamed)
+        return Parcel(size, [file, *shared, stream.take_end()], stream)
 
 
 def _reducers() -> dict[type, Any]:
@@ -153,20 +200,37 @@ def unpack(parcel: Parcel, *, mapped: bool = False) -> Any:
     """
     if not parcel.files:
         return pickle.loads(parcel.data)
-    fd, size = parcel.files[0].fd, parcel.size
+    fd = parcel.files[0].fd
+    size = os.fstat(fd).st_size
     end = int.from_bytes(os.pread(fd, 8, size - 8))
     length, places = marshal.loads(os.pread(fd, size - end, end))
     whole = memoryview(mmap.mmap(fd, 0, access=mmap.ACCESS_COPY)) if mapped else None
     buffers: list[Any] = []
-    for place in places:
-        if isinstance(place, int):
-            buffers.append(attach(parcel.files[place]))
+    for how, where, count in places:
+        if how == _SHARED:
+            buffers.append(attach(parcel.files[where]))
+        elif how == _IN_STREAM:
+            buffers.append(_drink(parcel.files[-1].fd, count))
         elif whole is not None:
-            buffers.append(whole[place[0] : place[0] + place[1]])
+            buffers.append(whole[where : where + count])
         else:
-            buffers.append(np.empty(place[1], np.uint8))
-            _Input(fd, place[0], place[1]).readinto(buffers[-1].data)
+            buffers.append(np.empty(count, np.uint8))
+            _Input(fd, where, count).readinto(buffers[-1].data)
     return pickle.load(_Input(fd, 0, length), buffers=buffers)
+
+
+def _drink(fd: int, size: int) -> NDArray[np.uint8]:
+    buffer = np.empty(size, np.uint8)
+    rest = buffer.data
+    with socket.socket(fileno=os.dup(fd)) as stream:
+        stream.setblocking(True)
+        while rest:
+            # One call for it all, since each return would have to wait for the GIL.
+            count = stream.recv_into(rest, min(len(rest), 1 << 30), socket.MSG_WAITALL)
+            if not count:
+                raise WorkerCrashedError("a worker process died while it sent its result")
+            rest = rest[count:]
+    return buffer
 
 
 class _Input:

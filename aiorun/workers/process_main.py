@@ -76,6 +76,9 @@ class _Worker:
             with contextlib.suppress(Exception):  # closed, or nobody reads it any more
                 stream.flush()
         self.results.post(kind, index, number, reply)
+        reply.files.clear()
+        if reply.stream is not None:
+            reply.stream.pour()
         board.stage[index] = channels.WAITING
         return True
 
@@ -138,7 +141,7 @@ def _whole(parcel: Parcel | None) -> Parcel:
 
 def _pack_result(result: object) -> Parcel:
     try:
-        return Packer().pack(result)
+        return Packer().pack(result, read_once=True)
     except Exception as error:
         error.add_note("The result could not be sent back from its worker process.")
         raise

@@ -41,7 +41,12 @@ class ProcessPool:
         self._open().supervisor.warm()
 
     async def run(
-        self, shipped: Shipped | Shipper, /, *args: Any, on_start: Callable[[], Any] | None = None
+        self,
+        shipped: Shipped | Shipper,
+        /,
+        *args: Any,
+        on_start: Callable[[], object] | None = None,
+        on_end: Callable[[], object] | None = None,
     ) -> Any:
         """Call a shipped function in a worker, and return its result or raise its error.
 
@@ -52,14 +57,16 @@ class ProcessPool:
             shipped: What `ship` returned, or a `Shipper`.
             args: Copied to the worker, except for shared arrays.
             on_start: Called on this loop when the function itself starts: after the wait in the
-                queue, the worker's start and `setup`. It must be quick, and not raise.
+                queue, the worker's start and `setup`.
+            on_end: Called once on this loop when no worker has the call or ever will. For a
+                cancelled call, that may be as late as the end of the grace period.
 
         Raises:
             WorkerCrashedError: The worker died during this call.
         """
         if not isinstance(shipped, (Shipped, Shipper)):
             raise TypeError(f"run takes a shipped function: pass ship({name_of(shipped)})")
-        return await self._open().run(shipped, args, on_start)
+        return await self._open().run(shipped, args, on_start, on_end)
 
     def close(self) -> None:
         """Cancel the calls that are left, and block until every worker has gone."""

@@ -86,13 +86,16 @@ class Supervisor:
             self._hire()
             self._post_backlog()
 
-    def cancel(self, call: Call) -> None:
+    def cancel(self, call: Call) -> bool:
+        """Return whether the call is yet to report its end, since a worker may have it."""
         with self._lock:
             call.cancelled = True
-            if call.number in self._posted and call.slot is not None:
-                self._board.cancelled[call.slot] = call.number
-                self._deadlines.append((time.monotonic() + self._grace, call.number))
-                self._events_entry.post(channels.WAKE, wait=False)
+            if call.number not in self._posted or call.slot is None:
+                return False
+            self._board.cancelled[call.slot] = call.number
+            self._deadlines.append((time.monotonic() + self._grace, call.number))
+            self._events_entry.post(channels.WAKE, wait=False)
+            return True
 
     def collect(self) -> bool:
         """Report the next message on `results` to its call. Return False if there is none."""
@@ -103,10 +106,10 @@ class Supervisor:
                 return False
             call = self._posted.get(number) if kind == channels.STARTED else self._retire(number)
             self._post_backlog()
-            if call is not None and not call.cancelled:
+            if call is not None:
+                if call.cancelled and parcel is not None:
+                    self._discard(parcel)
                 call.report(_too_many_files() if parcel is None else (kind, parcel))
-            elif parcel is not None:
-                self._discard(parcel)
             return True
 
     def close(self, *, wait: bool) -> None:
@@ -255,7 +258,7 @@ class Supervisor:
             return
         untouched = self._board.stage[worker.index] == channels.WAITING
         if call := self._retire(self._board.call_of(worker.index), requeue=untouched):
-            if untouched:  # it was delivered to a worker that was already dying
+            if untouched and not call.cancelled:  # the worker was dying when it took the call
                 self._backlog.appendleft(call)
             else:
                 what = f"the worker process that ran {call.shipped.name} {describe_exit(exit_code)}"
