@@ -14,6 +14,7 @@ import sys
 import sysconfig
 import threading
 import types
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -25,9 +26,10 @@ from aiorun.errors import InvalidArgumentError
 from aiorun.workers.parcels import Packer, borrowed_classes, lent_classes
 from aiorun.workers.shared_memory import segment_of
 
+ClassState = tuple[int, dict[str, Any], Any]
 CachedFunction: type[Any] = type(functools.cache(len))
 
-# A module's lock guards that module's state, of which each worker has its own copy.
+# A module's or a class's lock guards its state, of which each worker has its own copy.
 PER_PROCESS: dict[type, Any] = {
     type(threading.Lock()): threading.Lock,
     type(threading.RLock()): threading.RLock,
@@ -85,7 +87,7 @@ class ValuePacker(Packer):
     def __init__(self, limit: int = sys.maxsize) -> None:
         super().__init__(limit)
         self.functions: list[types.FunctionType] = []
-        self.classes: list[type] = []
+        self.classes: list[tuple[type, ClassState]] = []
         self.module_reads: list[tuple[Any, str]] = []
         self._stand_ins: dict[int, _Anew] = {}
 
@@ -130,10 +132,12 @@ class ValuePacker(Packer):
         return value
 
     def _reduce_class(self, cls: type) -> Any:
-        self.classes.append(cls)
         lent_classes[id(cls)] = cls
-        make, arguments, state, *_ = cloudpickle._dynamic_class_reduce(cls)
-        return make, arguments, (id(cls), state), None, None, _fill_class
+        make, arguments, (namespace, slots), *_ = cloudpickle._dynamic_class_reduce(cls)
+        namespace = {name: self.as_global(value) for name, value in namespace.items()}
+        state = id(cls), namespace, slots
+        self.classes.append((cls, state))
+        return make, arguments, state, None, None, _fill_class
 
 
 class FunctionPacker(ValuePacker):
@@ -141,6 +145,10 @@ class FunctionPacker(ValuePacker):
 
     def reducer_override(self, obj: Any) -> Any:
         if _is_random_generator(obj):
+            # `from random import choice` captures the module's own, and a worker has one too.
+            for module, name in (("random", "_inst"), ("numpy.random.mtrand", "_rand")):
+                if obj is getattr(sys.modules.get(module), name, None):
+                    return getattr, (sys.modules[module], name)
             raise InvalidArgumentError(
                 f"it captures a random generator ({type(obj).__name__}), of which every worker "
                 "would get a copy that repeats the same numbers. Make one inside the function "
@@ -201,9 +209,22 @@ def _fill_function(fn: types.FunctionType, state: Any) -> None:
         setattr(module, name, value)
 
 
-def _fill_class(cls: type, state: Any) -> None:
-    borrowed_classes[cls] = state[0]
-    cloudpickle._class_setstate(cls, state[1])
+_class_versions: weakref.WeakKeyDictionary[type, int] = weakref.WeakKeyDictionary()
+
+
+def _fill_class(cls: type, state: ClassState) -> None:
+    """Give a worker's copy of a class these methods, and so the globals that came with them."""
+    key, namespace, slots = state
+    borrowed_classes[cls] = key
+    _class_versions[cls] = id(namespace)
+    cloudpickle._class_setstate(cls, (namespace, slots))
+
+
+def restore_classes(classes: list[tuple[type, ClassState]]) -> None:
+    """Undo what later pickles did to these classes. All share one copy, so `isinstance` works."""
+    for cls, state in classes:
+        if _class_versions[cls] != id(state[1]):
+            _fill_class(cls, state)
 
 
 def _fill_read_only(array: NDArray[Any], state: tuple[Any, ...]) -> None:

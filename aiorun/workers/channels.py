@@ -128,3 +128,11 @@ class Board:
     def call_of(self, worker: int) -> int:
         number: int = HEADER.unpack(self.taken[worker])[1]
         return number
+
+    def is_running(self, worker: int, number: int) -> bool:
+        return self.stage[worker] == RUNNING and self.call_of(worker) == number
+
+    def reset(self, worker: int) -> None:
+        self.taken[worker][:] = bytes(HEADER.size)
+        self.stage[worker] = WAITING
+        self.dismissed[worker] = False

@@ -10,6 +10,7 @@ import select
 import signal
 import sys
 import threading
+from collections import OrderedDict
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ import numpy as np
 from aiorun.cancellation import CancelToken
 from aiorun.errors import ResourceExhaustedError
 from aiorun.workers import channels
+from aiorun.workers.by_value import restore_classes
 from aiorun.workers.channels import Board, Channel
 from aiorun.workers.parcels import Packer, Parcel, unpack
 from aiorun.workers.remote_errors import portable
@@ -49,9 +51,8 @@ class _Worker:
         self.board = Board(File(descriptors[0]), size)
         self.calls, self.results, self.events, self.inbox = map(Channel, descriptors[1:])
         self.shipments: queue.SimpleQueue[Parcel | None] = queue.SimpleQueue()
-        self.functions: dict[int, Any] = {}  # the least recently used comes first
+        self.functions: OrderedDict[int, Any] = OrderedDict()  # least recently used first
         self.setups: dict[int, Any] = {}
-        self.directory: str | None = None
 
     def serve(self) -> None:
         board, index = self.board, self.index
@@ -88,11 +89,12 @@ class _Worker:
         key, setup, announce, directory, errors, args = unpack(_whole(request), mapped=True)
         if directory is not None:
             os.chdir(directory)
-        fn = self._function(key)
+        fn, classes = self._function(key)
         if setup is not None:
             if setup not in self.setups:
-                self.setups[setup] = self._fetch(setup)()
+                self.setups[setup] = self._fetch(setup)[0]()
             args = self.setups[setup], *args
+        restore_classes(classes)
         # The stage comes first: either the pool sees it, or this sees the pool's mark.
         self.board.stage[self.index] = channels.RUNNING
         if token.cancelled:
@@ -103,17 +105,17 @@ class _Worker:
             return token.run(fn, *args)
 
     def _function(self, key: int) -> Any:
-        fn = self.functions.pop(key, None)
-        if fn is None:
-            fn = self._fetch(key)
-            for oldest in list(self.functions)[:-_MAX_FUNCTIONS]:
-                self.functions.pop(oldest, None)
-        self.functions[key] = fn
-        return fn
+        try:
+            self.functions.move_to_end(key)
+        except KeyError:
+            self.functions[key] = self._fetch(key)
+            if len(self.functions) > _MAX_FUNCTIONS:
+                self.functions.popitem(last=False)
+        return self.functions[key]
 
     def _fetch(self, key: int) -> Any:
         self.events.post(channels.WANT, self.index, key)
-        return unpack(_whole(self.shipments.get()), mapped=True)[1]
+        return unpack(_whole(self.shipments.get()), mapped=True)[1:]
 
     def _listen(self) -> None:
         """Take what is sent to this worker alone, even while it waits for a call or runs one."""

@@ -1,9 +1,11 @@
 """A pool of worker processes that any event loop can await."""
 
+import asyncio
 import os
 import threading
 import weakref
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
 from aiorun.arguments import check_count, check_positive
@@ -29,16 +31,18 @@ class ProcessPool:
         self._grace = check_positive("grace", grace)
         self._lock = threading.Lock()
         self._closed = False
-        self._dispatcher: Dispatcher | None = None
+        self._opening: Future[Dispatcher] | None = None
+        self._owner = os.getpid()
 
     @property
     def ready(self) -> int:
         """How many workers are up."""
-        return self._dispatcher.supervisor.ready if self._dispatcher else 0
+        opening = self._opening
+        return opening.result().supervisor.ready if opening and _succeeded(opening) else 0
 
     def warm(self) -> None:
         """Start all the workers in the background."""
-        self._open().supervisor.warm()
+        self._open().add_done_callback(_warm)
 
     async def run(
         self,
@@ -66,34 +70,69 @@ class ProcessPool:
         """
         if not isinstance(shipped, (Shipped, Shipper)):
             raise TypeError(f"run takes a shipped function: pass ship({name_of(shipped)})")
-        return await self._open().run(shipped, args, on_start, on_end)
+        try:
+            opening = self._open()
+            dispatcher = opening.result() if opening.done() else await asyncio.wrap_future(opening)
+        except BaseException:
+            if on_end is not None:
+                on_end()
+            raise
+        return await dispatcher.run(shipped, args, on_start, on_end)
 
     def close(self) -> None:
         """Cancel the calls that are left, and block until every worker has gone."""
         with self._lock:
             self._closed = True
-        if dispatcher := self._dispatcher:
-            dispatcher.close(wait=True)
+            opening = self._opening
+        if opening is not None and self._owner == os.getpid():
+            self._opener.join()
+            if _succeeded(opening):
+                opening.result().close(wait=True)
             self._finalizer.detach()
-            self._dispatcher = None
+            self._opening = None
 
-    def _open(self) -> "Dispatcher":
+    def _open(self) -> "Future[Dispatcher]":
         with self._lock:
             if self._closed:
                 raise FailedPreconditionError("the process pool is closed")
-            # A forked child starts workers of its own.
-            if self._dispatcher is None or self._dispatcher.supervisor.owner != os.getpid():
-                if os.name != "posix":
-                    raise FailedPreconditionError(
-                        'worker processes need a POSIX system: use on="thread"'
-                    )
-                from aiorun.workers.dispatch import Dispatcher
+            opening = self._opening
+            forked = self._owner != os.getpid()  # the parent's workers are not this process's
+            if opening is None or forked or (opening.done() and opening.exception()):
+                self._owner = os.getpid()
+                self._opening = opening = Future()
+                opening.set_running_or_notify_cancel()  # no one caller may cancel it
+                self._finalizer = weakref.finalize(self, _abandon, opening)
+                self._opener = threading.Thread(
+                    target=_create, args=(opening, self.size, self._grace), name="aiorun-processes"
+                )
+                self._opener.start()
+            return opening
 
-                self._dispatcher = Dispatcher(self.size, self._grace)
-                self._finalizer = weakref.finalize(self, _abandon, self._dispatcher)
-            return self._dispatcher
+
+def _create(opening: "Future[Dispatcher]", size: int, grace: float) -> None:
+    """Set up a pool on a thread, since the imports alone would stall a loop."""
+    try:
+        if os.name != "posix":
+            raise FailedPreconditionError('worker processes need a POSIX system: use on="thread"')
+        from aiorun.workers.dispatch import Dispatcher
+
+        opening.set_result(Dispatcher(size, grace))
+    except Exception as error:
+        opening.set_exception(error)
 
 
-def _abandon(dispatcher: "Dispatcher") -> None:
+def _succeeded(opening: "Future[Dispatcher]") -> bool:
+    return opening.done() and opening.exception() is None
+
+
+def _warm(opening: "Future[Dispatcher]") -> None:
+    if _succeeded(opening):
+        opening.result().supervisor.warm()
+
+
+def _abandon(opening: "Future[Dispatcher]") -> None:
     # Garbage collection must not block whatever it interrupts, but the interpreter's exit may.
-    dispatcher.close(wait=not threading.main_thread().is_alive())
+    wait = not threading.main_thread().is_alive()
+    opening.add_done_callback(
+        lambda done: done.result().close(wait=wait) if _succeeded(done) else None
+    )

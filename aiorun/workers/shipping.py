@@ -94,8 +94,9 @@ def _pack(fn: Callable[..., Any]) -> "tuple[Parcel, ValuePacker]":
     check_callable("fn", fn)
     packer = FunctionPacker()
     try:
-        # The search path goes first, since it may have grown since the worker started.
-        return packer.pack((_SearchPath(), fn)), packer
+        # The search path goes first, since it may have grown since the worker started. The
+        # classes go last, since pickling `fn` is what lists them.
+        return packer.pack((_SearchPath(), fn, packer.classes)), packer
     except (ResourceExhaustedError, MemoryError):
         raise
     except Exception as error:

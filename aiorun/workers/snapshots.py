@@ -40,7 +40,7 @@ class Snapshot:
         self._functions = [
             (fn, tuple(cloudpickle._extract_code_globals(fn.__code__))) for fn in packer.functions
         ]
-        self._classes = packer.classes
+        self._classes = [cls for cls, _ in packer.classes]
         self._module_reads = packer.module_reads
         self._values = self._read()
         self._mutable = [value for value in self._values if not _is_constant(value)]

@@ -26,6 +26,8 @@ from aiorun.workers.shipping import Shipped
 
 Outcome = tuple[int, Parcel] | Exception
 
+_EVERY_CALL = -1
+
 
 class Call:
     """A request on its way. `report` hears that it STARTED, if it asked to, and how it ended."""
@@ -63,6 +65,7 @@ class Supervisor:
         self._deadlines: deque[tuple[float, int]] = deque()  # when to kill a cancelled call
         self._spent: list[File] = []
         self._wanted = 0  # the workers to keep up even with nothing to do
+        self._false_starts = 0  # workers in a row that died before they were ready
         self._closed = False
 
         self._thread = threading.Thread(target=self._serve, name="aiorun-processes", daemon=True)
@@ -134,22 +137,21 @@ class Supervisor:
         needed = min(self._size, max(self._wanted, len(self._posted) + len(self._backlog)))
         while len(self._workers) < needed and not self._closed:
             index = min(set(range(self._size)) - self._workers.keys())
-            self._board.taken[index][:] = bytes(channels.HEADER.size)
-            self._board.stage[index] = channels.WAITING
-            self._board.dismissed[index] = False
+            self._board.reset(index)
             arguments = [str(self.owner), str(index), str(self._size)]
             ends = self._queue_exit, self._results_entry, self._events_entry
             shared = [self._board.file.fd, *(end.fileno() for end in ends)]
             try:
                 self._workers[index] = Child(index, arguments, shared, self._events_entry)
             except (OSError, RuntimeError) as error:  # out of descriptors, or of threads
-                self._give_up_hiring(f"could not be started: {error}", None)
+                if not self._workers:
+                    self._give_up_hiring(f"could not be started: {error}", None)
                 return
 
     def _give_up_hiring(self, reason: str, exit_code: int | None) -> None:
         """Leave the calls to the other workers, if there are any. The next call tries again."""
         self._wanted = 0
-        if not self._workers:
+        if not self.ready:
             self._fail_waiting(lambda: _crash(f"a worker process {reason}", exit_code))
 
     def _post_backlog(self) -> None:
@@ -213,6 +215,7 @@ class Supervisor:
                 self._supply(self._workers[index], number)
             elif kind == channels.READY:
                 self._workers[index].ready = True
+                self._false_starts = 0
             elif kind == channels.ENDED:
                 self._collect_all()  # it may have finished its call before it died
                 self._bury(self._workers.pop(index), number)
@@ -230,20 +233,15 @@ class Supervisor:
             worker.kill()  # if it is not dead already, it would wait for ever
 
     def _kill_for(self, number: int) -> None:
-        board = self._board
         with self._lock:
             self._collect_all()  # the caller's loop may be gone
             for index, worker in self._workers.items():
-
-                def busy(index: int = index) -> bool:
-                    return board.stage[index] == channels.RUNNING and board.call_of(index) == number
-
                 if number == _EVERY_CALL:
                     worker.kill()
-                elif busy():
+                elif self._board.is_running(index, number):
                     # Once dismissed it takes no other call, so look again and kill no bystander.
-                    board.dismissed[index] = True
-                    if busy():
+                    self._board.dismissed[index] = True
+                    if self._board.is_running(index, number):
                         worker.kill()
 
     def _bury(self, worker: Child, exit_code: int) -> None:
@@ -251,7 +249,10 @@ class Supervisor:
         if self._closed:
             return
         if not worker.ready:
-            if worker.failure is not None:
+            self._false_starts += 1
+            if self._false_starts <= self._size:  # it may have been bad luck
+                self._hire()
+            elif worker.failure is not None:
                 self._give_up_hiring(f"could not be started: {worker.failure}", None)
             else:
                 self._give_up_hiring(f"{describe_exit(exit_code)} while it started", exit_code)
@@ -266,9 +267,6 @@ class Supervisor:
         self._wanted = max(self._wanted, len(self._workers) + 1)
         self._hire()
         self._post_backlog()
-
-
-_EVERY_CALL = -1
 
 
 def _forget(owner: int, workers: dict[int, Child], key: int) -> None:
