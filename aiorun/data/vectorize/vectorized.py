@@ -1,0 +1,190 @@
+"""Drive a function over a chunk, check the outcome, and decide whether to go on trying."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from aiorun.data.vectorize.batch import Array, Attempt, Batch, ChunkRefusal, Refusal
+from aiorun.data.vectorize.dispatch import BLOCK_BYTES, TooWide, is_numeric
+from aiorun.data.vectorize.inspection import find_obstacle
+from aiorun.data.vectorize.proxy import Proxy
+
+# With fewer elements to a block than this, the proxies cost more than they save.
+_SMALLEST_BLOCK = 8
+_LONGEST_PAUSE = 255
+
+
+class Vectorized:
+    """A pure function of one element, callable on many elements at once.
+
+    Columns are an array whose first axis is the element, or nested tuples and dicts of such.
+
+    Attributes:
+        refusal: Why `try_call` last returned None, as a phrase; None if it never has.
+    """
+
+    def __init__(self, fn: Callable[[Any], Any]) -> None:
+        self.refusal: str | None = None
+        self._fn = fn
+        # Threads share these without a lock: a lost update costs one needless attempt or check.
+        self._inspected = False
+        self._confirmed = False
+        self._given_up = False
+        self._failures = 0
+        self._pause = 0
+        self._block = BLOCK_BYTES
+
+    def try_call(self, columns: Any) -> Any:
+        """Return new C-contiguous columns whose element i is `fn(element i)`, bit for bit.
+
+        Returns None where that is not certain, or where a call would raise or warn. The caller
+        then calls `fn` on each element. A function that can never be vectorised is tried once;
+        one that fails on chunk after chunk is tried ever more rarely.
+        """
+        if self._given_up:
+            return None
+        if self._pause > 0:
+            self._pause -= 1
+            return None
+        strict: Any = {kind: "raise" for kind, mode in np.geterr().items() if mode != "ignore"}
+        try:
+            with np.errstate(**strict):
+                result = self._call(columns)
+        except ChunkRefusal as refusal:
+            self._back_off(refusal.reason)
+        except Refusal as refusal:
+            self.refusal, self._given_up = refusal.reason, True
+        except Exception as error:
+            self._back_off(f"it raised {type(error).__name__} on a chunk: {error}")
+        else:
+            self._failures = 0
+            return result
+        return None
+
+    def _back_off(self, reason: str) -> None:
+        self.refusal = reason
+        self._pause = min(2 ** max(self._failures - 1, 0) - 1, _LONGEST_PAUSE)
+        self._failures = min(self._failures + 1, 16)
+
+    def _call(self, columns: Any) -> Any:
+        if not self._inspected:
+            if obstacle := find_obstacle(self._fn):
+                raise Refusal(obstacle)
+            self._inspected = True
+        count = len(next(_leaves(columns)))
+        result = self._call_in_blocks(columns, count)
+        if not self._confirmed:
+            # Compiled code may tell a proxy from an array in ways that inspection cannot see.
+            expected = self._fn(_element(columns, count - 1))
+            if _fingerprint(expected) != _fingerprint(_element(result, count - 1)):
+                raise Refusal("it gives another result when vectorised")
+            self._confirmed = True
+        return result
+
+    def _call_in_blocks(self, columns: Any, count: int) -> Any:
+        size = self._block
+        try:
+            if count <= size:
+                return self._call_once(columns, count)
+            size = -(-count // -(-count // size))  # Blocks of equal size.
+            blocks = [
+                self._call_once(_element(columns, slice(at, at + size)), min(size, count - at))
+                for at in range(0, count, size)
+            ]
+        except TooWide as wide:
+            self._block = BLOCK_BYTES // wide.element_bytes
+            if self._block < _SMALLEST_BLOCK:
+                raise
+            return self._call_in_blocks(columns, count)
+        if len({_fingerprint(_element(block, 0), values=False) for block in blocks}) > 1:
+            raise ChunkRefusal("the form of its result depends on the data")
+        return _map(lambda *parts: np.concatenate(parts), *blocks)
+
+    def _call_once(self, columns: Any, count: int) -> Any:
+        attempt = Attempt(count)
+        try:
+            output = self._fn(_map(lambda column: _proxy(attempt, column), columns))
+        finally:
+            if attempt.refusal:
+                raise attempt.refusal
+        taken: list[Array] = []
+        result = _map(lambda value: _column(value, count, taken), output)
+        if not taken:
+            raise Refusal("it returns no arrays")
+        self._redo_nans(columns, result, count)
+        return result
+
+    def _redo_nans(self, columns: Any, result: Any, count: int) -> None:
+        """A NaN's sign and payload depend on which of NumPy's loops ran, so use the real ones."""
+        floats = [leaf for leaf in _leaves(result) if leaf.dtype.kind == "f" and leaf.size]
+        masks = [np.isnan(leaf).reshape(count, -1) for leaf in floats if np.isnan(leaf.max())]
+        if not masks:
+            return
+        for index in np.flatnonzero(np.hstack(masks).any(axis=1)):
+            expected = self._fn(_element(columns, index))
+            for leaf, value in zip(_leaves(result), _leaves(expected), strict=True):
+                leaf[index] = value
+
+
+def _proxy(attempt: Attempt, column: Any) -> Proxy:
+    if type(column) is not np.ndarray or column.dtype.kind in "OTV":
+        raise Refusal("its input holds Python objects or records")
+    rows = column.view()
+    rows.flags.writeable = False
+    return Proxy(attempt, rows, rows[0])
+
+
+def _column(value: Any, count: int, taken: list[Array]) -> Array:
+    """One of the function's results, as an array that shares memory with nothing else."""
+    sample = value._sample if isinstance(value, Batch) else value
+    if not (isinstance(value, Batch) or is_numeric(value)):
+        raise Refusal(f"it returns a {type(value).__name__}, where columns hold NumPy values")
+    if isinstance(sample, np.ndarray) and sample.ndim == 0:
+        raise Refusal("it returns an array with no axes, which a column would make a scalar")
+    rows = (
+        value._rows if isinstance(value, Batch) else np.broadcast_to(value, (count, *value.shape))
+    )
+    owner = rows if rows.base is None else rows.base
+    is_whole = rows.flags.c_contiguous and rows.flags.writeable and rows.size == np.size(owner)
+    if not is_whole or any(np.may_share_memory(rows, other) for other in taken):
+        rows = rows.copy()
+    taken.append(rows)
+    return rows
+
+
+def _map(function: Callable[..., Any], first: Any, *others: Any) -> Any:
+    if type(first) is tuple:
+        return tuple([_map(function, *items) for items in zip(first, *others, strict=True)])
+    if type(first) is dict:
+        return {key: _map(function, first[key], *[each[key] for each in others]) for key in first}
+    return function(first, *others)
+
+
+def _leaves(tree: Any) -> Iterator[Any]:
+    if type(tree) in (tuple, dict):
+        for item in tree.values() if type(tree) is dict else tree:
+            yield from _leaves(item)
+    else:
+        yield tree
+
+
+def _element(columns: Any, index: Any) -> Any:
+    def read_only(column: Array) -> Any:
+        value = column[index]
+        if isinstance(value, np.ndarray):
+            value.flags.writeable = False
+        return value
+
+    return _map(read_only, columns)
+
+
+def _fingerprint(tree: Any, *, values: bool = True) -> str:
+    """Text that is equal for two elements only if their forms, and optionally their bits, are."""
+
+    def describe(leaf: Any) -> object:
+        array = np.asarray(leaf)
+        size = array.dtype.kind if isinstance(leaf, str | bytes) else array.dtype
+        return type(leaf), size, array.shape, values and hash(array.tobytes())
+
+    return repr(_map(describe, tree))
