@@ -59,6 +59,19 @@ class Batch:
         self._sample = sample
 
 
+class Captured:
+    """Stands in for an array that is the same for all elements. Rules never see one."""
+
+    _array: Array
+
+    @staticmethod
+    def unwrap(value: Any) -> Any:
+        """`value`, with the array in place of each stand-in."""
+        if type(value) in (tuple, list):
+            return type(value)(map(Captured.unwrap, value))
+        return value._array if isinstance(value, Captured) else value
+
+
 class Call(NamedTuple):
     """The operation that a rule is to batch, and its result for the first element."""
 
@@ -99,7 +112,9 @@ def row_axis(axis: Any) -> Any:
 
 # A rule takes a `Call`, then the operation's arguments, which NumPy has already accepted. It
 # returns the rows, or None where one call on all of them might not give the same bits: that one
-# operation then runs element by element. Arguments that its signature lacks are refused.
+# operation then runs element by element. Arguments that its signature lacks are refused. Only
+# its positional-only parameters, and those named here, are ever given batches.
+NAMED_OPERANDS = frozenset({"operands", "a_min", "a_max", "min", "max", "indices"})
 Rule: TypeAlias = Callable[..., Any]
 RULES: dict[object, Rule] = {}
 

@@ -9,7 +9,16 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from aiorun.data.vectorize.batch import Array, Batch, Call, ChunkRefusal, Refusal, Rule
+from aiorun.data.vectorize.batch import (
+    NAMED_OPERANDS,
+    Array,
+    Batch,
+    Call,
+    Captured,
+    ChunkRefusal,
+    Refusal,
+    Rule,
+)
 from aiorun.data.vectorize.rules import RULES
 
 # The most that one value may take for all the elements of an attempt. It bounds memory when small
@@ -42,13 +51,23 @@ def apply(
     rule = RULES.get(key)
     if rule is None:
         raise Refusal(f"it uses {_name(key)}, which has no batching rule")
-    if not _accepts(rule, len(args), tuple(kwargs)):
+    are_operands = _operand_flags(rule, len(args), tuple(kwargs))
+    if are_operands is None:
         raise Refusal(f"it passes {_name(key)} an argument that has no batching rule")
-    batches: list[Batch] = []
-    sample_args = _samples(args, batches)
-    sample_kwargs = {name: _samples(value, batches) for name, value in kwargs.items()}
-    first = batches[0]
+    operands: list[Batch] = []
+    options: list[Batch] = []
+    values = Captured.unwrap((*args, *kwargs.values()))
+    samples = [
+        _samples(value, operands if is_operand else options)
+        for value, is_operand in zip(values, are_operands, strict=True)
+    ]
+    args, kwargs = values[: len(args)], dict(zip(kwargs, values[len(args) :], strict=True))
+    sample_args = samples[: len(args)]
+    sample_kwargs = dict(zip(kwargs, samples[len(args) :], strict=True))
+    first = (operands or options)[0]
     if "ddof" in kwargs:
+        if options:
+            raise Refusal("the options of a variance depend on the data")
         _check_degrees_of_freedom(*sample_args, **sample_kwargs)
 
     result = op(*sample_args, **sample_kwargs)
@@ -60,7 +79,7 @@ def apply(
         if sample.nbytes * count > BLOCK_BYTES:
             raise TooWide(sample.nbytes)
 
-    rows = rule(Call(op, result, count), *args, **kwargs)
+    rows = None if options else rule(Call(op, result, count), *args, **kwargs)
     if rows is None:
         rows = _one_by_one(op, args, kwargs, count, several)
     source = args[0] if isinstance(args[0], Batch) else first
@@ -74,12 +93,17 @@ def _name(key: object) -> str:
 
 
 @functools.cache
-def _accepts(rule: Rule, positional: int, keywords: tuple[str, ...]) -> bool:
+def _operand_flags(rule: Rule, positional: int, keywords: tuple[str, ...]) -> list[bool] | None:
+    """Which of a call's arguments `rule` can take batches for; None if it lacks any of them."""
+    signature = inspect.signature(rule)
     try:
-        inspect.signature(rule).bind(None, *range(positional), **dict.fromkeys(keywords))
+        signature.bind(None, *range(positional), **dict.fromkeys(keywords))
     except TypeError:
-        return False
-    return positional > 0
+        return None
+    parameters = list(signature.parameters.values())[1:]
+    used = [parameters[min(index, len(parameters) - 1)] for index in range(positional)]
+    used += [signature.parameters[name] for name in keywords]
+    return [each.kind is each.POSITIONAL_ONLY or each.name in NAMED_OPERANDS for each in used]
 
 
 def _check_degrees_of_freedom(a: Any, axis: Any = None, *_: Any, ddof: float, **__: Any) -> None:

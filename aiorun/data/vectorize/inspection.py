@@ -9,6 +9,7 @@ import operator
 import sys
 from collections.abc import Iterable, Iterator
 from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import TypeGuard
 
 import numpy as np
 
@@ -68,25 +69,25 @@ def _obstacle_in(code: CodeType) -> str | None:
     return None
 
 
-def loaded_names(code: CodeType, opname: str = "LOAD_GLOBAL") -> Iterator[str]:
+@functools.lru_cache(maxsize=256)
+def loaded_names(code: CodeType, opname: str) -> frozenset[str]:
     """The names that `code`, and the code nested in it, load with the instruction `opname`."""
-    yield from (each.argval for each in dis.get_instructions(code) if each.opname == opname)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from loaded_names(constant, opname)
+    own = frozenset(each.argval for each in dis.get_instructions(code) if each.opname == opname)
+    nested = [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+    return own.union(*[loaded_names(each, opname) for each in nested])
 
 
-def is_user_function(value: object) -> bool:
+def is_user_function(value: object) -> TypeGuard[FunctionType]:
     """Whether `value` is Python code from outside NumPy, whose functions dispatch or refuse."""
-    return isinstance(value, FunctionType) and not (value.__module__ or "").startswith("numpy")
+    return isinstance(value, FunctionType) and str(value.__module__).split(".")[0] != "numpy"
 
 
 def _references(value: object) -> Iterator[object]:
-    if isinstance(value, FunctionType) and is_user_function(value):
+    if is_user_function(value):
         yield value.__code__
         yield from (value.__defaults__, value.__kwdefaults__)
         yield from (cell.cell_contents for cell in value.__closure__ or ())
-        for name in loaded_names(value.__code__):
+        for name in loaded_names(value.__code__, "LOAD_GLOBAL"):
             yield value.__globals__.get(name, vars(builtins).get(name))
         yield from map(sys.modules.get, loaded_names(value.__code__, "IMPORT_NAME"))
     elif isinstance(value, CodeType):

@@ -10,6 +10,10 @@ from aiorun.data.vectorize.batch import Batch, ChunkRefusal, ConversionRefusal, 
 from aiorun.data.vectorize.dispatch import apply, is_numeric
 from aiorun.data.vectorize.rules.indexing import assign
 
+_BITWISE = ("and", "or", "xor", "lshift", "rshift")
+OTHER_OPERATORS = ("lt", "le", "eq", "ne", "gt", "ge", "neg", "pos", "abs", "invert")
+ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", *_BITWISE)
+_OVERFLOWING = {np.add: operator.add, np.subtract: operator.sub, np.multiply: operator.mul}
 _DESCRIPTIVE = frozenset({"shape", "dtype", "ndim", "size", "itemsize", "nbytes"})
 
 
@@ -37,6 +41,12 @@ class Proxy(Batch):
         if "out" in kwargs:
             self._attempt.refuse(Refusal("it writes into an array that all elements would share"))
         op = ufunc if method == "__call__" else getattr(ufunc, method)
+        if op is ufunc and isinstance(args[0], np.generic | np.ndarray):
+            # This may be `constant + x` as well as `np.add(constant, x)`, and on scalars the two
+            # differ: the operator warns of overflow, and has another way to take a power.
+            if op is np.power and self._sample.ndim == 0:
+                self._attempt.refuse(Refusal("it raises a NumPy constant to a scalar's power"))
+            op = _OVERFLOWING.get(op, op)
         return self._apply(op, op, *args, **kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
@@ -83,10 +93,10 @@ class Proxy(Batch):
         return truth
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        self._attempt.refuse(ConversionRefusal("it converts the data in a way NumPy cannot batch"))
+        self._attempt.refuse(ConversionRefusal("it converts the data where NumPy has no dispatch"))
 
     def __index__(self) -> NoReturn:
-        self._attempt.refuse(ConversionRefusal("it uses the data as a Python index or count"))
+        self._attempt.refuse(ConversionRefusal("it uses the data as an index or count"))
 
     def _to_python(self, *args: Any) -> NoReturn:
         self._attempt.refuse(Refusal("it turns the data into a Python number or string"))
@@ -114,10 +124,9 @@ def _in_place(op: Callable[..., Any], in_place_op: Callable[..., Any]) -> Callab
 
 def _define_operators() -> None:
     # Operators are not routed through ufuncs, as NumPy's mixin would: on scalars the two differ.
-    for name in ["lt", "le", "eq", "ne", "gt", "ge", "neg", "pos", "abs", "invert"]:
+    for name in OTHER_OPERATORS:
         setattr(Proxy, f"__{name}__", _forward(getattr(operator, name)))
-    arithmetic = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"]
-    for name in [*arithmetic, "and", "or", "xor", "lshift", "rshift"]:
+    for name in ARITHMETIC:
         op = getattr(operator, f"__{name}__")
         setattr(Proxy, f"__{name}__", _forward(op))
         setattr(Proxy, f"__r{name}__", _reflected(op))

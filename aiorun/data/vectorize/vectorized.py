@@ -5,10 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from aiorun.data.vectorize.batch import Array, Attempt, Batch, ChunkRefusal, Refusal
+from aiorun.data.vectorize.batch import (
+    Array,
+    Attempt,
+    Batch,
+    ChunkRefusal,
+    ConversionRefusal,
+    Refusal,
+)
 from aiorun.data.vectorize.dispatch import BLOCK_BYTES, TooWide, is_numeric
 from aiorun.data.vectorize.inspection import find_obstacle
 from aiorun.data.vectorize.proxy import Proxy
+from aiorun.data.vectorize.stand_ins import with_stand_ins
 
 # With fewer elements to a block than this, the proxies cost more than they save.
 _SMALLEST_BLOCK = 8
@@ -30,6 +38,7 @@ class Vectorized:
         # Threads share these without a lock: a lost update costs one needless attempt or check.
         self._inspected = False
         self._confirmed = False
+        self._needs_stand_ins = False
         self._given_up = False
         self._failures = 0
         self._pause = 0
@@ -102,12 +111,12 @@ class Vectorized:
         return _map(lambda *parts: np.concatenate(parts), *blocks)
 
     def _call_once(self, columns: Any, count: int) -> Any:
-        attempt = Attempt(count)
         try:
-            output = self._fn(_map(lambda column: _proxy(attempt, column), columns))
-        finally:
-            if attempt.refusal:
-                raise attempt.refusal
+            fn = with_stand_ins(self._fn, {}) if self._needs_stand_ins else self._fn
+            output = _call_on_proxies(fn, columns, count)
+        except ConversionRefusal:
+            self._needs_stand_ins = True
+            output = _call_on_proxies(with_stand_ins(self._fn, {}), columns, count)
         taken: list[Array] = []
         result = _map(lambda value: _column(value, count, taken), output)
         if not taken:
@@ -125,6 +134,15 @@ class Vectorized:
             expected = self._fn(_element(columns, index))
             for leaf, value in zip(_leaves(result), _leaves(expected), strict=True):
                 leaf[index] = value
+
+
+def _call_on_proxies(fn: Callable[[Any], Any], columns: Any, count: int) -> Any:
+    attempt = Attempt(count)
+    try:
+        return fn(_map(lambda column: _proxy(attempt, column), columns))
+    finally:
+        if attempt.refusal:
+            raise attempt.refusal
 
 
 def _proxy(attempt: Attempt, column: Any) -> Proxy:

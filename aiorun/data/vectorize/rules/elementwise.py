@@ -98,7 +98,7 @@ def _where(call: Call, condition: Any, x: Any, y: Any, /) -> Any:
 
 @rule(np.isclose)
 def _isclose(call: Call, a: Any, b: Any, /, *, rtol: float = 1e-5, atol: float = 1e-8) -> Any:
-    if any(isinstance(each, Batch) or np.ndim(each) for each in (rtol, atol)):
+    if np.ndim(rtol) or np.ndim(atol):
         return None
     return np.isclose(call.aligned(a), call.aligned(b), rtol, atol)
 
@@ -144,6 +144,11 @@ def cast(rows: Array, dtype: np.dtype[Any]) -> Array | None:
     return rows.astype(dtype)
 
 
+def converts_like_a_cast(source: np.dtype[Any], target: np.dtype[Any]) -> bool:
+    """Whether storing scalars is like casting them. An integer that does not fit is an error."""
+    return np.can_cast(source, target) or source.kind == target.kind == "f"
+
+
 @rule(np.isin)
 def _isin(call: Call, x: Any, values: Any, /, *, invert: bool = False) -> Any:
     return None if isinstance(values, Batch) else np.isin(x._rows, values, invert=invert)
@@ -164,7 +169,7 @@ def _searchsorted(call: Call, table: Any, x: Any, /, side: Any = "left") -> Any:
 
 @rule(np.digitize)
 def _digitize(call: Call, x: Any, /, bins: Any, right: bool = False) -> Any:
-    return np.digitize(call.rows(x), bins, right) if _is_fixed_and_sorted(bins) else None
+    return np.digitize(x._rows, bins, right) if _is_fixed_and_sorted(bins) else None
 
 
 @rule(np.interp)

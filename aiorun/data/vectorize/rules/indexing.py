@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from aiorun.data.vectorize.batch import Array, Batch, Call, Refusal, row_axis, rule, sample_of
+from aiorun.data.vectorize.rules.elementwise import converts_like_a_cast
 
 
 def _entries(key: Any) -> tuple[Any, ...]:
@@ -66,10 +67,7 @@ def _assign(call: Call, target: Batch, key: Any, value: Any, /) -> Any:
     if any(map(_is_mask, entries)) and np.ndim(sample):
         raise Refusal("it assigns through a mask, so shapes depend on the data")
     if isinstance(value, Batch):
-        # A scalar that does not fit is an error, where an array is cast regardless.
-        if not (
-            np.can_cast(sample.dtype, rows.dtype) or rows.dtype.kind == sample.dtype.kind == "f"
-        ):
+        if not converts_like_a_cast(sample.dtype, rows.dtype):
             return None
         if np.may_share_memory(value._rows, rows):
             return None

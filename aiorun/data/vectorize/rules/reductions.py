@@ -44,7 +44,7 @@ def _sum(call: Call, x: Batch, /, axis: Any = None, dtype: Any = None, *, keepdi
 def _variance(
     call: Call, x: Batch, /, axis: Any = None, *, ddof: Any = 0, keepdims: Any = False
 ) -> Any:
-    return None if isinstance(ddof, Batch) else _accumulate(call, x, axis, None, ddof=ddof)
+    return _accumulate(call, x, axis, None, ddof=ddof)
 
 
 def _accumulate(call: Call, x: Batch, axis: Any, dtype: Any, **options: Any) -> Any:
@@ -94,6 +94,14 @@ def _median(call: Call, x: Batch, /, axis: Any = None, *, keepdims: Any = False)
     if isinstance(axis, tuple | list) or x._rows.dtype == np.float16:
         return None
     return call.op(*_lanes(x, axis)).reshape(call.shape)
+
+
+@rule(np.quantile, np.percentile)
+def _quantile(call: Call, x: Batch, /, q: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
+    if isinstance(axis, tuple | list) or x._rows.dtype == np.float16:
+        return None
+    rows, axis = _lanes(x, axis)
+    return np.moveaxis(call.op(rows, q, axis), np.ndim(q), 0).reshape(call.shape)
 
 
 @rule(np.diff)

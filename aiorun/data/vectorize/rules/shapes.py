@@ -1,10 +1,12 @@
 """Rules for operations that move numbers without changing them."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from aiorun.data.vectorize.batch import Array, Batch, Call, row_axis, rule, sample_of
+from aiorun.data.vectorize.rules.elementwise import cast, converts_like_a_cast
 
 
 @rule(np.ravel, np.copy, np.atleast_1d, np.atleast_2d, np.atleast_3d, "ravel", "flatten", "copy")
@@ -14,19 +16,12 @@ def _same_order(call: Call, x: Batch, /) -> Any:
 
 @rule(np.reshape, np.squeeze, np.expand_dims, "squeeze")
 def _reshape(call: Call, x: Batch, /, shape: Any = None, *, axis: Any = None) -> Any:
-    return None if _varies(shape, axis) else _same_order(call, x)
+    return _same_order(call, x)
 
 
 @rule("reshape")
 def _reshape_method(call: Call, x: Batch, /, *shape: Any) -> Any:
-    return _reshape(call, x, shape)
-
-
-def _varies(*values: Any) -> bool:
-    return any(
-        _varies(*value) if isinstance(value, tuple | list) else isinstance(value, Batch)
-        for value in values
-    )
+    return _same_order(call, x)
 
 
 @rule(np.transpose)
@@ -41,7 +36,7 @@ def _transpose_method(call: Call, x: Batch, /, *axes: Any) -> Any:
 
 
 @rule(np.swapaxes, np.moveaxis, "swapaxes")
-def _move_axes(call: Call, x: Batch, first: Any, second: Any, /) -> Any:
+def _move_axes(call: Call, x: Batch, /, first: Any, second: Any) -> Any:
     return call.op(x._rows, row_axis(first), row_axis(second))
 
 
@@ -57,17 +52,17 @@ def _flip_named(call: Call, x: Batch, /) -> Any:
 
 @rule(np.rot90)
 def _rot90(call: Call, x: Batch, /, k: int = 1, axes: Any = (0, 1)) -> Any:
-    return None if _varies(k) else np.rot90(x._rows, k, row_axis(axes))
+    return np.rot90(x._rows, k, row_axis(axes))
 
 
 @rule(np.broadcast_to)
 def _broadcast_to(call: Call, x: Batch, /, shape: Any) -> Any:
-    return None if _varies(shape) else np.broadcast_to(call.aligned(x), call.shape)
+    return np.broadcast_to(call.aligned(x), call.shape)
 
 
 @rule(np.roll)
 def _roll(call: Call, x: Batch, /, shift: Any, axis: Any = None) -> Any:
-    if _varies(shift) or x._sample.ndim == 0:
+    if x._sample.ndim == 0:
         return None
     if axis is None:
         return np.roll(x._rows.reshape(call.size, -1), shift, 1).reshape(call.shape)
@@ -83,7 +78,7 @@ def _repeat(call: Call, x: Batch, /, repeats: Any, axis: Any = None) -> Any:
 
 @rule(np.tile)
 def _tile(call: Call, x: Batch, /, reps: Any) -> Any:
-    return None if _varies(reps) else np.tile(call.aligned(x), reps)
+    return np.tile(call.aligned(x), reps)
 
 
 @rule(np.pad)
@@ -91,7 +86,7 @@ def _pad(
     call: Call, x: Batch, /, pad_width: Any, mode: Any = "constant", *, constant_values: Any = 0
 ) -> Any:
     copying = mode in ("constant", "edge", "reflect", "symmetric", "wrap")
-    if not copying or _varies(pad_width, constant_values) or np.ndim(constant_values):
+    if not copying or np.ndim(constant_values):
         return None
     widths = [(0, 0), *np.broadcast_to(pad_width, (x._sample.ndim, 2))]
     options = {"constant_values": constant_values} if mode == "constant" else {}
@@ -105,11 +100,11 @@ def _filled(call: Call, x: Batch, /, dtype: Any = None) -> Any:
 
 @rule(np.full_like)
 def _full_like(call: Call, x: Batch, /, fill_value: Any, dtype: Any = None) -> Any:
-    return None if _varies(fill_value) else _filled(call, x)
+    return _filled(call, x)
 
 
 @rule(np.split, np.array_split)
-def _split(call: Call, x: Batch, sections: Any, /, axis: int = 0) -> Any:
+def _split(call: Call, x: Batch, /, sections: Any, axis: int = 0) -> Any:
     return call.op(x._rows, sections, row_axis(axis))
 
 
@@ -117,6 +112,28 @@ def _parts(call: Call, parts: Any) -> list[Array]:
     """The rows of each part, in the result's dtype."""
     dtype = call.result.dtype
     return [call.rows(part).astype(dtype, copy=False) for part in parts]
+
+
+@rule(np.array, np.asarray)
+def _array(call: Call, nested: Any, /, dtype: Any = None) -> Any:
+    if isinstance(nested, Batch) and isinstance(nested._sample, np.ndarray):
+        return (
+            nested._rows if call.result is nested._sample else cast(nested._rows, call.result.dtype)
+        )
+    rows = _filled(call, nested).copy()
+    for place, batch in _batches_in(nested, (slice(None),)):
+        if not converts_like_a_cast(batch._rows.dtype, rows.dtype):
+            return None
+        rows[place] = batch._rows
+    return rows
+
+
+def _batches_in(nested: Any, place: tuple[Any, ...]) -> Iterator[tuple[Any, Batch]]:
+    if isinstance(nested, Batch):
+        yield place, nested
+    elif isinstance(nested, tuple | list):
+        for index, item in enumerate(nested):
+            yield from _batches_in(item, (*place, index))
 
 
 @rule(np.concatenate)
