@@ -27,10 +27,11 @@ class ConversionRefusal(Refusal):
 class Attempt:
     """One call of the function on `count` elements at once."""
 
-    __slots__ = ("count", "refusal")
+    __slots__ = ("count", "has_stand_ins", "refusal")
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int, has_stand_ins: bool) -> None:
         self.count = count
+        self.has_stand_ins = has_stand_ins
         self.refusal: Refusal | None = None
 
     def refuse(self, refusal: Refusal) -> NoReturn:

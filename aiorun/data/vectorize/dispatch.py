@@ -1,8 +1,8 @@
 """The one path that every operation on a proxy takes."""
 
 import functools
-import inspect
 from collections.abc import Callable, Iterable
+from inspect import Parameter, signature
 from itertools import repeat
 from typing import Any
 
@@ -23,7 +23,7 @@ from aiorun.data.vectorize.rules import RULES
 
 # The most that one value may take for all the elements of an attempt. It bounds memory when small
 # elements have large temporaries, and keeps the work in cache.
-BLOCK_BYTES = 1 << 20
+BLOCK_BYTES = 2 << 20
 
 _NUMERIC = frozenset(np.dtype(code) for code in "?bhilqBHILQefd")
 _PLAIN = (int, float, str, np.dtype, type, range, type(None), type(...))
@@ -45,33 +45,23 @@ def is_numeric(value: Any) -> bool:
 
 
 def apply(
-    key: object, op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    proxy: Batch, key: object, op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
-    """Compute `op(*args, **kwargs)` for every element, by the rule registered for `key`."""
-    rule = RULES.get(key)
-    if rule is None:
-        raise Refusal(f"it uses {_name(key)}, which has no batching rule")
-    are_operands = _operand_flags(rule, len(args), tuple(kwargs))
-    if are_operands is None:
-        raise Refusal(f"it passes {_name(key)} an argument that has no batching rule")
-    operands: list[Batch] = []
-    options: list[Batch] = []
-    values = Captured.unwrap((*args, *kwargs.values()))
-    samples = [
-        _samples(value, operands if is_operand else options)
-        for value, is_operand in zip(values, are_operands, strict=True)
-    ]
-    args, kwargs = values[: len(args)], dict(zip(kwargs, values[len(args) :], strict=True))
-    sample_args = samples[: len(args)]
-    sample_kwargs = dict(zip(kwargs, samples[len(args) :], strict=True))
-    first = (operands or options)[0]
-    if "ddof" in kwargs:
-        if options:
-            raise Refusal("the options of a variance depend on the data")
-        _check_degrees_of_freedom(*sample_args, **sample_kwargs)
+    """Compute `op(*args, **kwargs)`, which involves `proxy`, by the rule registered for `key`."""
+    rule, operand_places = _find_rule(key, len(args), tuple(kwargs))
+    count = proxy._attempt.count
+    if proxy._attempt.has_stand_ins:
+        args = Captured.unwrap(args)
+        kwargs = {name: Captured.unwrap(value) for name, value in kwargs.items()}
+    varying: set[int | str] = set()
+    sample_args = [_sample(value, place, varying) for place, value in enumerate(args)]
+    sample_kwargs = {name: _sample(value, name, varying) for name, value in kwargs.items()}
+    options_vary = not varying <= operand_places
+    if "ddof" in kwargs and (options_vary or not _has_freedom(*sample_args, **sample_kwargs)):
+        # NumPy reports this with `warnings.warn`, which cannot be caught for one thread alone.
+        raise Refusal("it takes a variance that may have no degrees of freedom")
 
     result = op(*sample_args, **sample_kwargs)
-    count = first._attempt.count
     several = isinstance(result, tuple | list)
     for sample in result if several else (result,):
         if not is_numeric(sample):
@@ -79,10 +69,10 @@ def apply(
         if sample.nbytes * count > BLOCK_BYTES:
             raise TooWide(sample.nbytes)
 
-    rows = None if options else rule(Call(op, result, count), *args, **kwargs)
+    rows = None if options_vary else rule(Call(op, result, count), *args, **kwargs)
     if rows is None:
         rows = _one_by_one(op, args, kwargs, count, several)
-    source = args[0] if isinstance(args[0], Batch) else first
+    source = args[0] if isinstance(args[0], Batch) else proxy
     if several:
         return type(result)(_wrap(*pair, source) for pair in zip(rows, result, strict=True))
     return _wrap(rows, result, source)
@@ -93,32 +83,33 @@ def _name(key: object) -> str:
 
 
 @functools.cache
-def _operand_flags(rule: Rule, positional: int, keywords: tuple[str, ...]) -> list[bool] | None:
-    """Which of a call's arguments `rule` can take batches for; None if it lacks any of them."""
-    signature = inspect.signature(rule)
+def _find_rule(key: object, positional: int, keywords: tuple[str, ...]) -> tuple[Rule, set[Any]]:
+    """The rule for a call, and the positions and keywords at which it takes batches."""
+    if key not in RULES:
+        raise Refusal(f"it uses {_name(key)}, which has no batching rule")
+    accepted = signature(RULES[key])
     try:
-        signature.bind(None, *range(positional), **dict.fromkeys(keywords))
+        places = accepted.bind(None, *range(positional), **{name: name for name in keywords})
     except TypeError:
-        return None
-    parameters = list(signature.parameters.values())[1:]
-    used = [parameters[min(index, len(parameters) - 1)] for index in range(positional)]
-    used += [signature.parameters[name] for name in keywords]
-    return [each.kind is each.POSITIONAL_ONLY or each.name in NAMED_OPERANDS for each in used]
+        raise Refusal(f"it passes {_name(key)} an argument that has no batching rule") from None
+    operands = set()
+    for name, place in places.arguments.items():
+        if name in NAMED_OPERANDS or accepted.parameters[name].kind is Parameter.POSITIONAL_ONLY:
+            operands.update(place if isinstance(place, tuple) else [place])
+    return RULES[key], operands
 
 
-def _check_degrees_of_freedom(a: Any, axis: Any = None, *_: Any, ddof: float, **__: Any) -> None:
-    # NumPy reports this with `warnings.warn`, which cannot be caught for one thread alone.
-    if ddof >= np.prod(a.shape if axis is None else np.take(a.shape, axis)):
-        raise Refusal("it takes a variance with no degrees of freedom")
+def _has_freedom(a: Any, axis: Any = None, *, ddof: float, **_: Any) -> Any:
+    return ddof < np.prod(a.shape if axis is None else np.take(a.shape, axis))
 
 
-def _samples(value: Any, batches: list[Batch]) -> Any:
-    """`value` with each batch in it replaced by its sample, and appended to `batches`."""
-    if type(value) in (tuple, list):
-        return type(value)([_samples(item, batches) for item in value])
+def _sample(value: Any, place: int | str, varying: set[int | str]) -> Any:
+    """An argument as the first element sees it. Adds its `place` to `varying` if it has batches."""
     if isinstance(value, Batch):
-        batches.append(value)
+        varying.add(place)
         value = value._sample
+    elif type(value) in (tuple, list):
+        return type(value)([_sample(item, place, varying) for item in value])
     elif isinstance(value, slice):
         if any(isinstance(end, Batch) for end in (value.start, value.stop, value.step)):
             raise Refusal("the bounds of a slice depend on the data")

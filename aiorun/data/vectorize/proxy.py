@@ -24,7 +24,7 @@ class Proxy(Batch):
 
     def _apply(self, key: object, op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         try:
-            return apply(key, op, args, kwargs)
+            return apply(self, key, op, args, kwargs)
         except Refusal as refusal:
             self._attempt.refuse(refusal)
 

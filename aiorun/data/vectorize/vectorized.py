@@ -19,7 +19,7 @@ from aiorun.data.vectorize.proxy import Proxy
 from aiorun.data.vectorize.stand_ins import with_stand_ins
 
 # With fewer elements to a block than this, the proxies cost more than they save.
-_SMALLEST_BLOCK = 8
+_SMALLEST_BLOCK = 16
 _LONGEST_PAUSE = 255
 
 
@@ -81,42 +81,59 @@ class Vectorized:
             if obstacle := find_obstacle(self._fn):
                 raise Refusal(obstacle)
             self._inspected = True
+            _keep_freed_blocks()
         count = len(next(_leaves(columns)))
         result = self._call_in_blocks(columns, count)
         if not self._confirmed:
             # Compiled code may tell a proxy from an array in ways that inspection cannot see.
             expected = self._fn(_element(columns, count - 1))
-            if _fingerprint(expected) != _fingerprint(_element(result, count - 1)):
+            if _bits(expected) != _bits(_element(result, count - 1)):
                 raise Refusal("it gives another result when vectorised")
             self._confirmed = True
         return result
 
     def _call_in_blocks(self, columns: Any, count: int) -> Any:
-        size = self._block
+        while True:
+            blocks = -(-count // self._block)
+            try:
+                if blocks == 1:
+                    return self._call_once(columns, count)
+                return self._fill(columns, count, size=-(-count // blocks))
+            except TooWide as wide:
+                if BLOCK_BYTES // wide.element_bytes < _SMALLEST_BLOCK:
+                    raise
+                self._block = BLOCK_BYTES // wide.element_bytes
+
+    def _fill(self, columns: Any, count: int, size: int) -> Any:
+        result = None
+        for start in range(0, count, size):
+            span = slice(start, start + size)
+            block = self._call_once(_element(columns, span), min(size, count - start))
+            if result is None:
+                result = _map(lambda part: np.empty((count, *part.shape[1:]), part.dtype), block)
+            elif _form(block) != _form(result):
+                raise ChunkRefusal("the form of its result depends on the data")
+            for leaf, part in zip(_leaves(result), _leaves(block), strict=True):
+                leaf[span] = part
+        return result
+
+    def _call_on_proxies(self, columns: Any, count: int) -> Any:
+        attempt = Attempt(count, self._needs_stand_ins)
+        fn = with_stand_ins(self._fn, {}) if attempt.has_stand_ins else self._fn
         try:
-            if count <= size:
-                return self._call_once(columns, count)
-            size = -(-count // -(-count // size))  # Blocks of equal size.
-            blocks = [
-                self._call_once(_element(columns, slice(at, at + size)), min(size, count - at))
-                for at in range(0, count, size)
-            ]
-        except TooWide as wide:
-            self._block = BLOCK_BYTES // wide.element_bytes
-            if self._block < _SMALLEST_BLOCK:
+            output = fn(_map(lambda column: _proxy(attempt, column), columns))
+        except (Exception, Refusal):
+            if attempt.refusal is None:
                 raise
-            return self._call_in_blocks(columns, count)
-        if len({_fingerprint(_element(block, 0), values=False) for block in blocks}) > 1:
-            raise ChunkRefusal("the form of its result depends on the data")
-        return _map(lambda *parts: np.concatenate(parts), *blocks)
+        if isinstance(attempt.refusal, ConversionRefusal) and not attempt.has_stand_ins:
+            self._needs_stand_ins = True
+            return self._call_on_proxies(columns, count)
+        if attempt.refusal:
+            raise attempt.refusal
+        return output
 
     def _call_once(self, columns: Any, count: int) -> Any:
-        try:
-            fn = with_stand_ins(self._fn, {}) if self._needs_stand_ins else self._fn
-            output = _call_on_proxies(fn, columns, count)
-        except ConversionRefusal:
-            self._needs_stand_ins = True
-            output = _call_on_proxies(with_stand_ins(self._fn, {}), columns, count)
+        output = self._call_on_proxies(columns, count)
         taken: list[Array] = []
         result = _map(lambda value: _column(value, count, taken), output)
         if not taken:
@@ -136,13 +153,10 @@ class Vectorized:
                 leaf[index] = value
 
 
-def _call_on_proxies(fn: Callable[[Any], Any], columns: Any, count: int) -> Any:
-    attempt = Attempt(count)
-    try:
-        return fn(_map(lambda column: _proxy(attempt, column), columns))
-    finally:
-        if attempt.refusal:
-            raise attempt.refusal
+def _keep_freed_blocks() -> None:
+    # glibc hands freed memory back to the system, to be faulted in again for the next block, until
+    # the process has once freed a larger allocation. This one is never touched, so it is free.
+    np.empty(4 * BLOCK_BYTES, np.uint8)
 
 
 def _proxy(attempt: Attempt, column: Any) -> Proxy:
@@ -197,12 +211,10 @@ def _element(columns: Any, index: Any) -> Any:
     return _map(read_only, columns)
 
 
-def _fingerprint(tree: Any, *, values: bool = True) -> str:
-    """Text that is equal for two elements only if their forms, and optionally their bits, are."""
+def _form(columns: Any) -> str:
+    """Text that is equal for columns of the same keys, in the same order, dtypes and shapes."""
+    return repr(_map(lambda column: (column.dtype, column.shape[1:]), columns))
 
-    def describe(leaf: Any) -> object:
-        array = np.asarray(leaf)
-        size = array.dtype.kind if isinstance(leaf, str | bytes) else array.dtype
-        return type(leaf), size, array.shape, values and hash(array.tobytes())
 
-    return repr(_map(describe, tree))
+def _bits(element: Any) -> Any:
+    return _map(lambda leaf: (type(leaf), np.shape(leaf), np.asarray(leaf).tobytes()), element)

@@ -98,7 +98,7 @@ def _median(call: Call, x: Batch, /, axis: Any = None, *, keepdims: Any = False)
 
 @rule(np.quantile, np.percentile)
 def _quantile(call: Call, x: Batch, /, q: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
-    if isinstance(axis, tuple | list) or x._rows.dtype == np.float16:
+    if isinstance(axis, tuple | list) or x._rows.dtype not in (np.float32, np.float64):
         return None
     rows, axis = _lanes(x, axis)
     return np.moveaxis(call.op(rows, q, axis), np.ndim(q), 0).reshape(call.shape)
