@@ -1,6 +1,7 @@
 """Random programs, run on whole chunks and element by element, must agree in every bit."""
 
 import random
+import re
 import warnings
 
 import numpy as np
@@ -11,7 +12,7 @@ from aiorun.data.vectorize import Vectorized
 
 DTYPES = [*["f8", "f4"] * 4, "f2", "i8", "i4", "i2", "i1", "u1", "u4", "u8", "?"]
 SHAPES = [
-    *[(), (), (1,), (2,), (3,), (7,), (8,), (17,), (64,), (129,), (300,), (3000,), (8192,), (9001,)],
+    *[(), (), (1,), (2,), (3,), (7,), (8,), (17,), (64,), (129,), (3000,), (8192,), (9001,)],
     *[(1, 1), (1, 9), (9, 1), (4, 4), (3, 20), (20, 3), (33, 33), (140, 2), (2, 140), (70, 100)],
     *[(2, 3, 4), (9, 1, 10), (10, 12, 3)],
 ]
@@ -28,8 +29,8 @@ LAYOUTS = [
     lambda a: a.swapaxes(1, -1).copy().swapaxes(1, -1) if a.ndim > 1 else a,
 ]
 
-# In a template, x and y are earlier values and the names in braces are drawn from `Program.draw`.
-TEMPLATES = """
+# In a template, x and y are earlier values and the names in braces are drawn from the `Program`.
+EXPRESSIONS = """
 x {op} {any}; {any} {op} x; x {op} y; x {op} {number}; -x; +x; abs(x); ~x; divmod(x, {any})[{bit}]
 x ** {power}; abs(x) ** {power}; 2 ** x; abs(x) ** y; np.power(abs(x), {power}); np.power(2.0, x)
 np.{unary}(x); np.{unary}(abs(x)); np.{smooth}(x); np.{smooth}(abs(x)); np.modf(x)[{bit}]
@@ -42,20 +43,24 @@ x.{reduce}(); x.{reduce}({axis}); np.{reduce}(x, axis={axes}, keepdims={bit}); x
 x.sum({axis}, {dtype}); x.mean(dtype={dtype}); np.{along}(x); np.{along}(x, axis={axis})
 np.argsort(x, kind="stable"); np.linalg.norm(x); np.linalg.norm(x, {ord}, {axis}); np.diff(x)
 x @ {right}; {left} @ x; x @ y; x @ x.T; x.T @ x; x.dot({right}); np.dot({left}, x); np.dot(x, y)
-np.dot(x, x.T); np.outer(x[:5], y); np.matmul(x, {right}); x[{key}]; x[{key}]; x[x.argmax() % len(x)]
-x[np.argsort(x)]; x[x.argmin() % len(x), 0]; x[..., x.argmax() % 2]; np.take(x, [0, -1], {axis})
-{table}[abs(x.astype(int)) % 5]; np.take({table}, x > 0, axis=0); x.T; x.ravel(); x.flatten()
-x.copy(); np.copy(x); x.reshape(-1, 1); x.reshape(x.shape[::-1]); np.squeeze(x); np.atleast_2d(x)
-np.expand_dims(x, 0); x.swapaxes(0, -1); np.moveaxis(x, 0, -1); x.transpose(1, 0, 2); np.rot90(x)
-np.flip(x, {axes}); np.fliplr(x); np.broadcast_to(x, (2, *x.shape)); np.roll(x, {small}, {axis})
-x.repeat(2, {axis}); np.tile(x, (2, 1)); np.pad(x, (1, 2), {mode}); np.zeros_like(x); x / len(x)
+np.dot(x, x.T); np.outer(x[:5], y); np.matmul(x, {right}); x[{key}]; x[{key}]
+x[x.argmax() % len(x)]; x[np.argsort(x)]; x[x.argmin() % len(x), 0]; x[..., x.argmax() % 2]
+np.take(x, [0, -1], {axis}); {table}[abs(x.astype(int)) % 5]; np.take({table}, x > 0, axis=0); x.T
+x.ravel(); x.flatten(); x.copy(); np.copy(x); x.reshape(-1, 1); x.reshape(x.shape[::-1])
+np.squeeze(x); np.atleast_2d(x); np.expand_dims(x, 0); x.swapaxes(0, -1); np.moveaxis(x, 0, -1)
+x.transpose(1, 0, 2); np.rot90(x); np.flip(x, {axes}); np.fliplr(x)
+np.broadcast_to(x, (2, *x.shape)); np.roll(x, {small}, {axis}); x.repeat(2, {axis})
+np.tile(x, (2, 1)); np.pad(x, (1, 2), {mode}); np.zeros_like(x); x / len(x)
 np.full_like(x, {number}); np.array_split(x, 2)[{bit}]; np.concatenate([x, {any}], {axis})
 np.stack([x, {any}], -1); np.{stack}([x, {any}]); np.append(x, {any}); (x if x.any() else -x)
 np.array([x, {any}]); np.asarray(x, {dtype}); np.array([[x.sum(), 1], [y.max(), {number}]], {dtype})
-np.asarray(x); np.quantile(x, 0.3, {axis}); np.percentile(x, [25, 90]); {number} ** x; np.eye(2)[x.argmax() % 2]
-np.roll(x, y.argmax()); np.rot90(x, y.argmax()); {number} {op} x; x.sum() {op} y.max(); {table}.T + x.max()
-x {update}= {any}; x {update}= y; x[{key}] {update}= {number}; x[{key}] = {number}; x[{key}] = y.max()
-x[x > 0] = {number}; x[x < 0] = y.min(); x[...] = y; x[::-1] = x; x[x.argmax() % len(x)] = {number}
+np.asarray(x); np.quantile(x, 0.3, {axis}); np.percentile(x, [25, 90]); {number} ** x
+np.eye(2)[x.argmax() % 2]; {number} {op} x; x.sum() {op} y.max(); {table}.T + x.max()
+"""
+UPDATES = """
+x {update}= {any}; x {update}= y; x[{key}] {update}= {number}; x[{key}] = {number}
+x[{key}] = y.max(); x[x > 0] = {number}; x[x < 0] = y.min(); x[...] = y; x[::-1] = x
+x[x.argmax() % len(x)] = {number}
 """
 WORDS = {
     "op": "+ - * / + - * / // % < <= == != > >= & | ^ << >>",
@@ -67,16 +72,19 @@ WORDS = {
     "ord": "None 1 2 np.inf",
     "mode": "'constant' 'edge' 'reflect' 'wrap' 'symmetric' 'mean'",
     "stack": "hstack vstack dstack column_stack",
-    "unary": """negative absolute fabs sign square sqrt reciprocal floor ceil trunc rint isnan isinf
-        isfinite logical_not invert deg2rad degrees""",
-    "smooth": """exp exp2 expm1 log log2 log10 log1p cbrt sin cos tan arcsin arccos arctan sinh cosh
-        tanh arcsinh arccosh arctanh""",
+    "unary": """negative absolute fabs sign square sqrt reciprocal floor ceil trunc rint isnan
+        isinf isfinite logical_not invert deg2rad degrees""",
+    "smooth": """exp exp2 expm1 log log2 log10 log1p cbrt sin cos tan arcsin arccos arctan sinh
+        cosh tanh arcsinh arccosh arctanh""",
     "binary": """add subtract multiply divide floor_divide remainder fmod maximum minimum maximum
         arctan2 hypot logaddexp logaddexp2 heaviside power gcd lcm logical_xor less left_shift""",
     "reduce": "sum sum mean mean std var prod max min argmax argmin any all",
     "along": "cumsum cumprod sort argsort median nansum ptp count_nonzero",
 }
-STEPS = [step.strip() for line in TEMPLATES.split("\n") for step in line.split(";") if step]
+STEPS = [
+    *["z = " + step for step in re.split("; |\n", EXPRESSIONS.strip())],
+    *[step + "; z = x" for step in re.split("; |\n", UPDATES.strip())],
+]
 
 
 def random_array(rng, shape, dtype=None):
@@ -106,10 +114,7 @@ class Program:
             self.x, self.y = values[x], y
             step = rng.choice(steps).format_map(self)
             name = f"v{len(values)}"
-            is_statement = "= " in step.replace("== ", "").replace("!= ", "")[:60] and (
-                step.split("= ")[0][-1] not in "<>" or step.split("= ")[0][-2:] in ("<<", ">>")
-            )
-            line = f"x, y = {x}, {y}; " + (f"{step}; {name} = x" if is_statement else f"{name} = {step}")
+            line = f"x, y = {x}, {y}; {step}; {name} = z"
             trial = {**self.scope, **values}
             try:
                 with warnings.catch_warnings(action="ignore"):
@@ -133,8 +138,8 @@ class Program:
         axes = [None, *range(-len(shape), len(shape))]
         match name:
             case "any":
-                like_x = self.constant(shape[rng.randint(0, len(shape)) :] if rng.random() < 0.5 else shape)
-                return rng.choice([self["number"], "y", like_x])
+                suffix = shape[rng.choice([0, rng.randint(0, len(shape))]) :]
+                return rng.choice([self["number"], "y", self.constant(suffix)])
             case "dtype":
                 return repr(rng.choice(DTYPES))
             case "axis":
@@ -189,10 +194,10 @@ def check_random_program(seed, steps=STEPS):
 def test_random_programs_match_single_calls():
     taken = []
 
-    @settings(max_examples=300, derandomize=True, deadline=None, database=None)
+    @settings(max_examples=400, derandomize=True, deadline=None, database=None)
     @given(st.integers(0, 2**32))
     def check(seed):
         taken.append(check_random_program(seed)[1])
 
     check()
-    assert np.mean(taken) > 0.5
+    assert np.mean(taken) > 0.6

@@ -22,7 +22,7 @@ from aiorun.data.vectorize.batch import (
 from aiorun.data.vectorize.rules import RULES
 
 # The most that one value may take for all the elements of an attempt. It bounds memory when small
-# elements have large temporaries, and keeps the work in cache.
+# elements have large temporaries. Smaller blocks would repeat the cost of the proxies too often.
 BLOCK_BYTES = 2 << 20
 
 _NUMERIC = frozenset(np.dtype(code) for code in "?bhilqBHILQefd")
@@ -56,10 +56,11 @@ def apply(
     varying: set[int | str] = set()
     sample_args = [_sample(value, place, varying) for place, value in enumerate(args)]
     sample_kwargs = {name: _sample(value, name, varying) for name, value in kwargs.items()}
-    options_vary = not varying <= operand_places
-    if "ddof" in kwargs and (options_vary or not _has_freedom(*sample_args, **sample_kwargs)):
+    if not varying <= operand_places:
+        raise Refusal(f"an option of {_name(key)} depends on the data")
+    if "ddof" in kwargs and not _has_freedom(*sample_args, **sample_kwargs):
         # NumPy reports this with `warnings.warn`, which cannot be caught for one thread alone.
-        raise Refusal("it takes a variance that may have no degrees of freedom")
+        raise Refusal("it takes a variance with no degrees of freedom")
 
     result = op(*sample_args, **sample_kwargs)
     several = isinstance(result, tuple | list)
@@ -69,7 +70,7 @@ def apply(
         if sample.nbytes * count > BLOCK_BYTES:
             raise TooWide(sample.nbytes)
 
-    rows = None if options_vary else rule(Call(op, result, count), *args, **kwargs)
+    rows = rule(Call(op, result, count), *args, **kwargs)
     if rows is None:
         rows = _one_by_one(op, args, kwargs, count, several)
     source = args[0] if isinstance(args[0], Batch) else proxy
@@ -92,7 +93,7 @@ def _find_rule(key: object, positional: int, keywords: tuple[str, ...]) -> tuple
         places = accepted.bind(None, *range(positional), **{name: name for name in keywords})
     except TypeError:
         raise Refusal(f"it passes {_name(key)} an argument that has no batching rule") from None
-    operands = set()
+    operands: set[int | str] = set()
     for name, place in places.arguments.items():
         if name in NAMED_OPERANDS or accepted.parameters[name].kind is Parameter.POSITIONAL_ONLY:
             operands.update(place if isinstance(place, tuple) else [place])

@@ -13,7 +13,11 @@ from aiorun.data.vectorize.rules.indexing import assign
 _BITWISE = ("and", "or", "xor", "lshift", "rshift")
 OTHER_OPERATORS = ("lt", "le", "eq", "ne", "gt", "ge", "neg", "pos", "abs", "invert")
 ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", *_BITWISE)
-_OVERFLOWING = {np.add: operator.add, np.subtract: operator.sub, np.multiply: operator.mul}
+_OVERFLOWING: dict[object, Any] = {
+    np.add: operator.add,
+    np.subtract: operator.sub,
+    np.multiply: operator.mul,
+}
 _DESCRIPTIVE = frozenset({"shape", "dtype", "ndim", "size", "itemsize", "nbytes"})
 
 
@@ -93,7 +97,8 @@ class Proxy(Batch):
         return truth
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        self._attempt.refuse(ConversionRefusal("it converts the data where NumPy has no dispatch"))
+        reason = "it needs the data as a plain array, to convert it or to index a table"
+        self._attempt.refuse(ConversionRefusal(reason))
 
     def __index__(self) -> NoReturn:
         self._attempt.refuse(ConversionRefusal("it uses the data as an index or count"))

@@ -27,9 +27,9 @@ def with_stand_ins(value: Any, copies: dict[FunctionType, FunctionType]) -> Any:
     if type(value) is MethodType:
         return MethodType(with_stand_ins(value.__func__, copies), value.__self__)
     if type(value) is functools.partial:
-        args = [with_stand_ins(each, copies) for each in (value.func, *value.args)]
+        function, *args = [with_stand_ins(each, copies) for each in (value.func, *value.args)]
         keywords = {name: with_stand_ins(each, copies) for name, each in value.keywords.items()}
-        return functools.partial(*args, **keywords)
+        return functools.partial(function, *args, **keywords)
     if is_user_function(value):
         return copies.get(value) or _copy(value, copies)
     return value

@@ -162,6 +162,8 @@ def _keep_freed_blocks() -> None:
 def _proxy(attempt: Attempt, column: Any) -> Proxy:
     if type(column) is not np.ndarray or column.dtype.kind in "OTV":
         raise Refusal("its input holds Python objects or records")
+    if not column.dtype.isnative or (column.ndim > 1 and not column.flags.aligned):
+        raise Refusal("its input is byte-swapped or unaligned")
     rows = column.view()
     rows.flags.writeable = False
     return Proxy(attempt, rows, rows[0])
@@ -171,7 +173,7 @@ def _column(value: Any, count: int, taken: list[Array]) -> Array:
     """One of the function's results, as an array that shares memory with nothing else."""
     sample = value._sample if isinstance(value, Batch) else value
     if not (isinstance(value, Batch) or is_numeric(value)):
-        raise Refusal(f"it returns a {type(value).__name__}, where columns hold NumPy values")
+        raise Refusal(f"it returns a value of type {type(value).__name__}, which no column holds")
     if isinstance(sample, np.ndarray) and sample.ndim == 0:
         raise Refusal("it returns an array with no axes, which a column would make a scalar")
     rows = (
