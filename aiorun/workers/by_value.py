@@ -158,7 +158,7 @@ class FunctionPacker(ValuePacker):
 
     def reduce_array(self, array: NDArray[Any]) -> Any:
         reduced = super().reduce_array(array)
-        if type(array) is np.ndarray and segment_of(array) is not None:
+        if segment_of(array) is not None:
             return reduced
         return *reduced[:2], reduced[2:3], None, None, _fill_read_only
 

@@ -134,12 +134,17 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(obj)
 
     def reduce_array(self, array: NDArray[Any]) -> Any:
-        if type(array) is np.ndarray and (segment := segment_of(array)) is not None:
+        if (segment := segment_of(array)) is not None:
+            if type(array) is not np.ndarray:
+                return np.ndarray.view, (array.view(np.ndarray), type(array))
             offset = array.ctypes.data - np.frombuffer(segment, np.uint8).ctypes.data
             layout = array.shape, array.dtype, offset if array.size else 0, array.strides
             return _shared_view, (pickle.PickleBuffer(segment), array.flags.writeable, *layout)
         if array.nbytes > self.output.room:
             raise TooLarge
+        if type(array) is np.ndarray and array.dtype.kind in "mM":
+            # Times export no buffer, so NumPy would copy them, and lose their byte order too.
+            return np.ndarray.view, (array.view(np.int64), array.dtype)
         if not array.flags.forc:
             array = array.copy()  # NumPy's pickling would make this copy with the GIL held
         return array.__reduce_ex__(5)

@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from typing import Any
 
 _Frame = tuple[str, str, int]  # file, function, line
+_NOT_COPIED = {"obj", "exceptions", "__suppress_context__", "__weakref__"}
+_UNSET = object()
 
 
 def portable(error: BaseException) -> Any:
@@ -74,12 +76,9 @@ def _attributes(error: BaseException) -> Iterator[tuple[str, object]]:
         # Slots, and such fields as ImportError.name. An AttributeError's `obj` could be anything.
         for name, member in vars(kind).items():
             if isinstance(member, types.MemberDescriptorType) and name not in _NOT_COPIED:
-                value = getattr(error, name, None)
-                if value is not None:
+                value = getattr(error, name, _UNSET)
+                if value is not _UNSET and (value is not None or kind.__module__ != "builtins"):
                     yield name, value
-
-
-_NOT_COPIED = {"obj", "exceptions", "__suppress_context__", "__weakref__"}
 
 
 class _Made:

@@ -77,11 +77,14 @@ def attach(file: File) -> Segment:
     return segment
 
 
-def segment_of(array: object) -> Segment | None:
-    """Return the segment under `array`, if it is a shared array or a view of one."""
-    while array is not None and not isinstance(array, Segment):
-        array = array.obj if isinstance(array, memoryview) else getattr(array, "base", None)
-    return array
+def segment_of(array: NDArray[Any]) -> Segment | None:
+    """Return the segment under `array`, if it is a view of a shared array and nothing more."""
+    if getattr(array, "__dict__", None):  # a subclass with state of its own, such as a mask
+        return None
+    base: object = array.base
+    while base is not None and not isinstance(base, Segment):
+        base = base.obj if isinstance(base, memoryview) else getattr(base, "base", None)
+    return base
 
 
 def shared_array(shape: int | Iterable[int], dtype: DTypeLike = float) -> NDArray[Any]:

@@ -37,14 +37,13 @@ def main():
     print(asyncio.run(greet()))
 """
 
-ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(aiorun.__file__).parents[1])}
-
 
 @contextlib.contextmanager
 def python(*arguments, **options):
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     command = [sys.executable, "-W", "error", *arguments]
-    with subprocess.Popen(command, env=ENVIRONMENT, text=True, **pipes, **options) as program:
+    environment = os.environ | {"PYTHONPATH": str(Path(aiorun.__file__).parents[1])}
+    with subprocess.Popen(command, env=environment, text=True, **pipes, **options) as program:
         try:
             yield program
         finally:
@@ -76,7 +75,9 @@ def test_needs_no_main_guard_and_loses_no_output(how, tmp_path):
 
 def test_works_in_a_notebook_kernel(tmp_path):
     notebook = f"""
+        import os
         from jupyter_client.manager import KernelManager
+        os.environ["IPYTHONDIR"] = os.getcwd()
         manager = KernelManager(transport="ipc", ip="kernel")
         manager.start_kernel()
         client = manager.blocking_client()

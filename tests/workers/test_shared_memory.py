@@ -43,7 +43,7 @@ def test_bad_arguments_are_refused():
         lambda a: a.view("u1")[3],
         lambda a: np.frombuffer(a.data, "i4")[5:],
         lambda a: np.lib.stride_tricks.as_strided(a, (3,), (40,)),
-        lambda a: a.view(np.recarray)[1],
+        lambda a: a.view(np.recarray),
     ],
 )
 async def test_views_are_written_in_place_whether_passed_or_captured(run, view):

@@ -99,7 +99,8 @@ async def test_globals_set_at_run_time_reach_functions_methods_and_caches(run, s
 async def test_an_importable_module_is_copied_and_not_run_again(run, tmp_path, monkeypatch):
     (tmp_path / "shop").mkdir()
     (tmp_path / "shop" / "prices.py").write_text(
-        "import os\nIMPORTED_BY = os.getpid()\nTAX = 0\nOTHER = 5\nFILE = [x for x in ()], (x for x in ())\n"
+        "import os\nIMPORTED_BY = os.getpid()\nTAX = 0\nOTHER = 5\n"
+        "UNPICKLABLE = (x for x in ())\n"
         "def total(x): return x + TAX, IMPORTED_BY\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
