@@ -323,7 +323,7 @@ def throw(make):
         lambda: json.JSONDecodeError("bad", "{", 1),
         lambda: subprocess.CalledProcessError(2, "ls", output=b"out"),
         lambda: np.exceptions.AxisError(2, 1),
-        lambda: pytest.raises(pydantic.ValidationError, Order, count="x").value,
+        lambda: pydantic.ValidationError.from_exception_data("Order", []),
     ],
     ids=lambda make: type(make()).__name__,
 )
