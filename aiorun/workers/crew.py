@@ -5,7 +5,7 @@ it: one of the crew's own, one borrowed from an executor, or a caller that stand
 however jobs arrive, no more run at once than there are workers.
 
 Jobs are taken without the lock. They are added, and workers go idle, only under it, which gives
-the invariant: while a job is queued, a worker that has yet to look for it is awake, or none is idle.
+the invariant: while a job is queued, either no worker is idle or one is awake to look for it.
 """
 
 import asyncio

@@ -1,0 +1,116 @@
+"""How a loop over `range(total)` is cut into blocks."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from aiorun.arguments import check_count
+
+
+class Overheads(NamedTuple):
+    """The constants of Eigen's cost model, in nanoseconds."""
+
+    startup: float  # to share a loop at all
+    per_worker: float  # the work that makes one more worker worth waking
+    task: float  # the work that makes a block's own overhead negligible
+
+
+EIGEN = Overheads(100_000, 100_000, 40_000)
+THREADS = Overheads(100_000, 100_000, 100_000)
+PROCESSES = Overheads(500_000, 500_000, 5_000_000)
+
+_OVERSHARDING = 4  # blocks for each worker at most, to even out blocks of unequal cost
+_SEEDED_BLOCKS = 64
+
+
+class Block(NamedTuple):
+    number: int
+    start: int
+    stop: int
+
+
+def num_shards(total: int, block_size: int) -> int:
+    """Return how many blocks `parallel_for(total, fn, block_size=block_size)` makes.
+
+    The number of workers plays no part. A `block_size` of 0 means one block.
+    """
+    total, block_size = check_count("total", total, 0), check_count("block_size", block_size, 0)
+    return _divide_up(total, block_size) if total and block_size else 1
+
+
+def fixed_blocks(total: int, size: int) -> Iterator[Block]:
+    """Yield the `num_shards(total, size)` blocks."""
+    size = size or total
+    for number in range(num_shards(total, size)):
+        yield Block(number, number * size, min(total, (number + 1) * size))
+
+
+def seeded_size(total: int) -> int:
+    """Return a block size that depends on nothing else, so that a seed fixes the result."""
+    return _divide_up(total, _SEEDED_BLOCKS)
+
+
+def worth_sharing(total: int, cost: float, overheads: Overheads) -> bool:
+    """Whether `total` units of `cost` nanoseconds repay a second worker."""
+    return total > 1 and (total * cost - overheads.startup) / overheads.per_worker + 0.9 >= 2
+
+
+def adaptive_size(total: int, cost: float, workers: int, overheads: Overheads) -> int:
+    """Return the block size that Eigen's algorithm picks for `total` units of `cost` nanoseconds.
+
+    It starts from the smallest worthwhile block, and tries coarser ones, up to twice that size,
+    for a count that leaves fewer workers idle in the last round.
+    """
+    if workers == 1 or not worth_sharing(total, cost, overheads):
+        return total
+
+    def efficiency(count: int) -> float:
+        return count / (workers * _divide_up(count, workers))
+
+    size = min(total, max(_smallest_size(total, workers), math.floor(overheads.task / cost)))
+    largest = min(total, 2 * size)
+    count = _divide_up(total, size)
+    best = efficiency(count)
+    while best < 1 and count > 1:
+        coarser = _divide_up(total, count - 1)
+        if coarser > largest:
+            break
+        count = _divide_up(total, coarser)
+        if efficiency(count) + 0.01 >= best:
+            size, best = coarser, max(best, efficiency(count))
+    return size
+
+
+class TimedBlocks:
+    """Adaptive blocks for a cost that is known only once the first of them has finished.
+
+    Until then it hands out the smallest blocks that any cost could call for, so the other workers
+    need not wait for the measurement.
+    """
+
+    def __init__(self, total: int, workers: int, overheads: Overheads) -> None:
+        self._total = total
+        self._workers = workers
+        self._overheads = overheads
+        self._size = total if workers == 1 else _smallest_size(total, workers)
+        self._timed = False
+
+    def record(self, block: Block, nanoseconds: float) -> None:
+        if not self._timed:
+            self._timed = True
+            cost = nanoseconds / (block.stop - block.start)
+            self._size = adaptive_size(self._total, cost, self._workers, self._overheads)
+
+    def __iter__(self) -> Iterator[Block]:
+        block = Block(-1, 0, 0)
+        while block.stop < self._total:
+            block = Block(block.number + 1, block.stop, min(self._total, block.stop + self._size))
+            yield block
+
+
+def _smallest_size(total: int, workers: int) -> int:
+    return _divide_up(total, _OVERSHARDING * workers)
+
+
+def _divide_up(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
