@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from aiorun.cancellation import CancelToken, check_cancelled, current_token
 from aiorun.errors import contain
@@ -24,6 +24,7 @@ from aiorun.workers.jobs import Job
 B = TypeVar("B")
 T = TypeVar("T")
 
+_END: Any = object()
 _POLL = 0.02  # seconds between the tries of a caller that found every worker busy
 _STALL = 2.0  # seconds of an idle process after which that caller goes ahead regardless
 _IDLE_SHARE = 0.05  # of one CPU
@@ -68,7 +69,7 @@ class Outcomes(Generic[T]):
 class _BlockToken(CancelToken):
     __slots__ = ("index", "outcomes")
     index: int
-    outcomes: Outcomes[object]
+    outcomes: Outcomes[Any]
 
     @property
     def cancelled(self) -> bool:
@@ -82,7 +83,8 @@ class Team(Generic[B, T]):
         self._crew = crew
         self._fn = fn
         self._size = max(1, min(limit, len(crew.workers), operator.length_hint(blocks, limit)))
-        self._blocks = enumerate(blocks)
+        self._blocks = iter(blocks)
+        self._claimed = 0
         self._outcomes: Outcomes[T] = Outcomes()
         self._helpers: list[Job] = []
         self._lock = threading.Lock()
@@ -152,15 +154,16 @@ class Team(Generic[B, T]):
             member = self._free_ids.pop()
         outcomes = self._outcomes
         token = _BlockToken(current_token.get())
-        token.index, token.outcomes = -1, outcomes  # type: ignore[assignment]
+        token.index, token.outcomes = -1, outcomes
         outer_token, outer_place = current_token.set(token), _lent_place.set(threading.Lock())
         try:
             while True:
                 with self._lock:
-                    claim = next(self._blocks, None) if self._open else None
-                if claim is None:
+                    token.index = self._claimed  # an error from `_blocks` takes this place too
+                    block = next(self._blocks, _END) if self._open else _END
+                    self._claimed += 1
+                if block is _END:
                     break
-                token.index, block = claim
                 if token.cancelled:
                     raise asyncio.CancelledError
                 outcomes.results[token.index] = self._fn(block, member)
