@@ -16,8 +16,10 @@ class Overheads(NamedTuple):
 
 
 EIGEN = Overheads(100_000, 100_000, 40_000)
-THREADS = Overheads(100_000, 100_000, 100_000)
-PROCESSES = Overheads(500_000, 500_000, 5_000_000)
+# Fitted: a second thread pays off from about 0.1 ms of work, and a second process from about 3 ms.
+# One more block costs a thread some 5 µs, and a process some 250 µs.
+THREADS = Overheads(40_000, 40_000, 200_000)
+PROCESSES = Overheads(1_500_000, 1_500_000, 10_000_000)
 
 _OVERSHARDING = 4  # blocks for each worker at most, to even out blocks of unequal cost
 _SEEDED_BLOCKS = 64
@@ -40,9 +42,9 @@ def num_shards(total: int, block_size: int) -> int:
 
 def fixed_blocks(total: int, size: int) -> Iterator[Block]:
     """Yield the `num_shards(total, size)` blocks."""
-    size = size or total
-    for number in range(num_shards(total, size)):
-        yield Block(number, number * size, min(total, (number + 1) * size))
+    size = size or total or 1
+    for number, start in enumerate(range(0, total or 1, size)):
+        yield Block(number, start, min(total, start + size))
 
 
 def seeded_size(total: int) -> int:
@@ -50,9 +52,10 @@ def seeded_size(total: int) -> int:
     return _divide_up(total, _SEEDED_BLOCKS)
 
 
-def worth_sharing(total: int, cost: float, overheads: Overheads) -> bool:
-    """Whether `total` units of `cost` nanoseconds repay a second worker."""
-    return total > 1 and (total * cost - overheads.startup) / overheads.per_worker + 0.9 >= 2
+def useful_workers(total: int, cost: float, workers: int, overheads: Overheads) -> int:
+    """Return how many of `workers` are repaid by `total` units of `cost` nanoseconds."""
+    repaid = (total * cost - overheads.startup) / overheads.per_worker + 0.9
+    return max(1, int(min(workers, total, repaid)))
 
 
 def adaptive_size(total: int, cost: float, workers: int, overheads: Overheads) -> int:
@@ -61,13 +64,16 @@ def adaptive_size(total: int, cost: float, workers: int, overheads: Overheads) -
     It starts from the smallest worthwhile block, and tries coarser ones, up to twice that size,
     for a count that leaves fewer workers idle in the last round.
     """
-    if workers == 1 or not worth_sharing(total, cost, overheads):
+    useful = useful_workers(total, cost, workers, overheads)
+    if useful == 1:
         return total
 
     def efficiency(count: int) -> float:
         return count / (workers * _divide_up(count, workers))
 
-    size = min(total, max(_smallest_size(total, workers), math.floor(overheads.task / cost)))
+    # Eigen's own task is so short that it never needs this cap, which leaves a block per worker.
+    worthwhile = min(math.floor(overheads.task / cost), _divide_up(total, useful))
+    size = max(_smallest_size(total, workers), worthwhile)
     largest = min(total, 2 * size)
     count = _divide_up(total, size)
     best = efficiency(count)
@@ -93,18 +99,22 @@ class TimedBlocks:
         self._workers = workers
         self._overheads = overheads
         self._size = total if workers == 1 else _smallest_size(total, workers)
+        self._left = total
         self._timed = False
 
     def record(self, block: Block, nanoseconds: float) -> None:
-        if not self._timed:
+        """Size the blocks that are left from the time that `block` took, if it is the first."""
+        left = self._left
+        if left and not self._timed:
             self._timed = True
             cost = nanoseconds / (block.stop - block.start)
-            self._size = adaptive_size(self._total, cost, self._workers, self._overheads)
+            self._size = max(self._size, adaptive_size(left, cost, self._workers, self._overheads))
 
     def __iter__(self) -> Iterator[Block]:
         block = Block(-1, 0, 0)
         while block.stop < self._total:
             block = Block(block.number + 1, block.stop, min(self._total, block.stop + self._size))
+            self._left = self._total - block.stop
             yield block
 
 

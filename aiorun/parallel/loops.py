@@ -169,10 +169,11 @@ class _Loop(Generic[T]):
     ) -> Iterable[Block]:
         """Choose the blocks, and leave out the workers that they have no use for."""
         overheads = blocks.PROCESSES if self.in_processes else blocks.THREADS
-        if total <= 1 or (cost is not None and not blocks.worth_sharing(total, cost, overheads)):
+        if cost is not None and blocks.useful_workers(total, cost, self._workers, overheads) == 1:
             self._workers = 1
         if size is None:
             if total == 0:
+                self._workers = 1
                 return ()
             if seeded:
                 size = blocks.seeded_size(total)

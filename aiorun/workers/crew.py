@@ -79,13 +79,14 @@ class Crew:
 
     # Adding jobs
 
-    def push(self, job: Job, *, hint: range | None = None, fifo: bool = False) -> None:
+    def push(self, job: Job, hint: range | None = None, fifo: bool = False) -> None:
         """Queue `job`: for a worker in `hint`, or with `fifo` behind all jobs from outside."""
         if tracing.listeners:
             tracing.emit("pool", "schedule", pool=self.name, task=id(job), fn=name_of(job.fn))
         me, chosen = self.place.worker, None
         with self._lock:
-            self._check_open()
+            if self.closed:
+                raise self._closed_error()
             if me is not None and not fifo:
                 me.queue.append(job)
             elif hint is None:
@@ -109,9 +110,8 @@ class Crew:
                 return True
         return False
 
-    def _check_open(self) -> None:
-        if self.closed:
-            raise FailedPreconditionError(f"{self.name!r} is shut down and takes no more work")
+    def _closed_error(self) -> Exception:
+        return FailedPreconditionError(f"{self.name!r} is shut down and takes no more work")
 
     def _wake(self, worker: Worker) -> None:
         self._idle.remove(worker)
@@ -202,7 +202,8 @@ class Crew:
             yield True
             return
         with self._lock:
-            self._check_open()
+            if self.closed:
+                raise self._closed_error()
             worker = self._idle.pop(0) if self._idle else None  # the coldest, or one not started
         if worker is None:
             yield False

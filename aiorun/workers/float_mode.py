@@ -3,9 +3,8 @@
 import ctypes
 import platform
 import sys
-import threading
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from aiorun.errors import FailedPreconditionError
 from aiorun.workers.thread_settings import Setting, Undo, applied
@@ -58,33 +57,3 @@ def _flush(register: _Register) -> Undo:
     flushing[register.word] |= register.flush_bits
     libm.fesetenv(flushing)
     return partial(libm.fesetenv, before)
-
-
-class _SerialBlas:
-    """Holds BLAS to one thread while any pool flushes.
-
-    BLAS's own threads keep their mode, so they would leave part of a product unflushed.
-    """
-
-    def __init__(self) -> None:
-        self._lock = threading.RLock()
-        self._holders = 0
-        self._limits: Any = None
-
-    def hold(self) -> None:
-        import numpy  # noqa: F401  (loads BLAS)
-        import threadpoolctl
-
-        with self._lock:
-            self._holders += 1
-            if self._holders == 1:
-                self._limits = threadpoolctl.threadpool_limits(1, "blas")
-
-    def release(self) -> None:
-        with self._lock:
-            self._holders -= 1
-            if not self._holders:
-                self._limits.restore_original_limits()
-
-
-serial_blas = _SerialBlas()

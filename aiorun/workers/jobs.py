@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures
 import contextvars
 import inspect
+import math
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
@@ -78,7 +79,12 @@ class _FutureToken(CancelToken):
     """Reads as set from the moment an asyncio future is cancelled, with no callback to wait for."""
 
     __slots__ = ("future",)
-    future: asyncio.Future[Any]
+
+    def __init__(self, parent: CancelToken | None, future: asyncio.Future[Any]) -> None:
+        self._set = False
+        self.parent = parent
+        self.deadline = math.inf
+        self.future = future
 
     @property
     def cancelled(self) -> bool:
@@ -86,39 +92,34 @@ class _FutureToken(CancelToken):
 
 
 class AwaitedJob(Job):
-    """Reports to a future of the running loop. Cancelling that future cancels the job."""
+    """Reports to a future of the running loop. Cancelling that future cancels the job.
 
-    __slots__ = ("_error", "_mailbox", "_result", "future")
+    A burst of these is paid for mostly in garbage collection, so each keeps few objects alive.
+    """
+
+    __slots__ = ("_mailbox", "future")
 
     def __init__(self, fn: Callable[..., Any], args: tuple[Any, ...]) -> None:
-        Job.__init__(self, fn, args)
+        self.fn = fn
+        self.args = args
+        self.context = contextvars.copy_context()
         loop = asyncio.get_running_loop()
         self.future: asyncio.Future[Any] = loop.create_future()
         self._mailbox = mailbox_of(loop)
-        self._error: Exception | None = None
 
     def run(self) -> None:
-        if self.future.cancelled():
+        future, context = self.future, self.context
+        if future.cancelled():
             return
-        token = _FutureToken(self.context.get(current_token))
-        token.future = self.future
-        self.context.run(current_token.set, token)
+        token = _FutureToken(context.get(current_token), future)
+        context.run(current_token.set, token)
         try:
-            self._result = self.context.run(self.fn, *self.args)
+            result = context.run(self.fn, *self.args)
         except BaseException as error:
-            if self.future.cancelled():
-                return
-            self._error = contain(error)
-        self._mailbox.post(self._settle)
-        del self, token  # a traceback holds this frame; no cycle may keep the arguments alive
-
-    def _settle(self) -> None:
-        if self.future.done():
-            return
-        if self._error is None:
-            self.future.set_result(self._result)
+            self._mailbox.post(future, None, contain(error))
+            del self, future, context, token  # the traceback holds this frame: leave no cycle
         else:
-            self.future.set_exception(self._error)
+            self._mailbox.post(future, result, None)
 
     def drop(self) -> None:
-        self._mailbox.post(self.future.cancel)
+        self._mailbox.post(self.future, None, asyncio.CancelledError())

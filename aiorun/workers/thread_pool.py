@@ -8,6 +8,7 @@ from typing import Any, ParamSpec, Self, TypeVar, TypeVarTuple
 
 from aiorun.arguments import check_count
 from aiorun.errors import InvalidArgumentError
+from aiorun.workers.blas import limit_blas
 from aiorun.workers.crew import Crew, Worker
 from aiorun.workers.jobs import AwaitedJob, SubmittedJob, check_plain_function
 from aiorun.workers.team import Team
@@ -64,8 +65,9 @@ class ThreadPool(concurrent.futures.Executor):
         workers = [Worker(index, f"{name}-{index}", settings[index]) for index in range(threads)]
         self._crew = Crew(name, workers, executor)
         if flush_denormals:
-            float_mode.serial_blas.hold()
-            self._crew.stopped.add_done_callback(lambda _: float_mode.serial_blas.release())
+            # BLAS's own threads keep their mode, and would leave part of a product unflushed.
+            release = limit_blas(1)
+            self._crew.stopped.add_done_callback(lambda _: release())
         self._crew.close_with(self)
 
     def __repr__(self) -> str:

@@ -1,28 +1,28 @@
-"""Calls from threads to an event loop, many to one wake-up."""
+"""Outcomes on their way from threads to an event loop, many to one wake-up."""
 
 import asyncio
 import contextvars
 import weakref
 from collections import deque
-from collections.abc import Callable
+from typing import Any
 
-# More calls than this wait for the loop's next turn, so that a burst cannot stall its I/O.
-_CALLS_PER_TURN = 256
+# More outcomes than this wait for the loop's next turn, so that a burst cannot stall its I/O.
+_PER_TURN = 256
 
 
 class Mailbox:
-    """A cheaper `call_soon_threadsafe`, which makes a system call every time."""
+    """Settles a loop's futures without the system call that each `call_soon_threadsafe` makes."""
 
-    __slots__ = ("__weakref__", "_awake", "_calls", "_loop")
+    __slots__ = ("__weakref__", "_awake", "_outcomes", "_loop")
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
-        self._calls: deque[Callable[[], object]] = deque()
+        self._outcomes: deque[tuple[asyncio.Future[Any], Any, BaseException | None]] = deque()
         self._awake = False
 
-    def post(self, call: Callable[[], object]) -> None:
-        """From any thread, have the loop make `call`, unless it closes first."""
-        self._calls.append(call)
+    def post(self, future: asyncio.Future[Any], result: Any, error: BaseException | None) -> None:
+        """From any thread, settle `future`, unless it is done or its loop has closed by then."""
+        self._outcomes.append((future, result, error))
         if not self._awake:
             self._wake()
 
@@ -32,18 +32,24 @@ class Mailbox:
             self._loop.call_soon_threadsafe(self._deliver, context=contextvars.Context())
         except RuntimeError:  # closed
             self._awake = False
-            self._calls.clear()
+            self._outcomes.clear()
 
     def _deliver(self) -> None:
-        calls = self._calls
-        try:
-            for _ in range(min(len(calls), _CALLS_PER_TURN)):
-                calls.popleft()()
-        finally:
-            # In this order: a call posted while the flag was still up is seen just below.
-            self._awake = False
-            if calls:
-                self._wake()
+        outcomes = self._outcomes
+        for _ in range(min(len(outcomes), _PER_TURN)):
+            future, result, error = outcomes.popleft()
+            if future.done():
+                continue
+            if error is None:
+                future.set_result(result)
+            elif isinstance(error, asyncio.CancelledError):
+                future.cancel()
+            else:
+                future.set_exception(error)
+        # In this order: what was posted while the flag was still up is seen just below.
+        self._awake = False
+        if outcomes:
+            self._wake()
 
 
 # A mailbox lives while work is in flight, so this table keeps no finished loop alive.

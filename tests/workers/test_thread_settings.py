@@ -50,13 +50,12 @@ def test_threads_are_bound_to_a_numa_node(tmp_path, monkeypatch):
 
 def test_denormals_are_flushed_in_the_whole_of_a_product():
     tiny = np.full((256, 256), 1e-22, "float32")
-    with threadpoolctl.threadpool_limits(2, "blas"):
-        before = threadpoolctl.threadpool_info()
-        with ThreadPool(1, flush_denormals=True) as pool, np.errstate(under="ignore"):
-            ThreadPool(1, flush_denormals=True).shutdown()
-            assert not pool.submit(np.matmul, tiny, tiny).result().view("int32").any()
-            assert (tiny @ tiny).all()
-        assert threadpoolctl.threadpool_info() == before
+    before = threadpoolctl.threadpool_info()
+    with ThreadPool(1, flush_denormals=True) as pool, np.errstate(under="ignore"):
+        ThreadPool(1, flush_denormals=True).shutdown()
+        assert not pool.submit(np.matmul, tiny, tiny).result().view("int32").any()
+        assert (tiny @ tiny).all()
+    assert threadpoolctl.threadpool_info() == before
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="uses that platform's FE_UPWARD")
