@@ -8,7 +8,6 @@ from typing import Any, ParamSpec, Self, TypeVar, TypeVarTuple
 
 from aiorun.arguments import check_count
 from aiorun.errors import InvalidArgumentError
-from aiorun.workers.blas import limit_blas
 from aiorun.workers.crew import Crew, Worker
 from aiorun.workers.jobs import AwaitedJob, SubmittedJob, check_plain_function
 from aiorun.workers.team import Team
@@ -59,6 +58,7 @@ class ThreadPool(concurrent.futures.Executor):
             settings = [[binding] for binding in bindings(threads, affinity, numa_node)]
         if flush_denormals:
             from aiorun.workers import float_mode
+            from aiorun.workers.blas import limit_blas
 
             flush = float_mode.flush_denormals()
             settings = [[*others, flush] for others in settings]
