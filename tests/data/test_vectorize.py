@@ -264,3 +264,8 @@ def test_threads_share_one():
         results = list(pool.map(vectorized.try_call, chunks))
     for result in results:
         assert_same(result, results[-1][: len(result)])
+
+
+@pytest.mark.parametrize("fn", [lambda x: x[0] + x[1], lambda x: x[0] * x[1], lambda x: x.max()])
+def test_nans_keep_the_signs_that_single_calls_give_them(fn):
+    assert_vectorised(fn, np.random.default_rng(2).choice([np.nan, -np.nan, 1.0], (50, 19)))
