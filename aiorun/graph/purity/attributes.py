@@ -54,11 +54,11 @@ METHODS = {
     # Arrays. `limit` counts the array, and stops just short of `out`.
     **rules("tobytes nonzero argsort argpartition searchsorted", Gives.ATOM),
     **rules("argmax argmin", Gives.ATOM, limit=2),
-    **rules("astype", Gives.COPY, dtype_at=1, limit=5),
-    **rules("flatten repeat tolist", Gives.COPY),
-    **rules("dot any all", Gives.COPY, limit=2),
+    **rules("astype", Gives.ARRAY, dtype_at=1, limit=5),
+    **rules("flatten repeat tolist", Gives.ARRAY),
+    **rules("dot any all", Gives.ARRAY, limit=2),
     **rules("round", Gives.ANY, limit=2),
-    **rules("mean std var cumsum cumprod", Gives.COPY, limit=3),
+    **rules("mean std var cumsum cumprod", Gives.ARRAY, limit=3),
     **rules("item", Gives.PICK),
     **rules("max min", Gives.PICK, limit=2),
     **rules("sum prod clip take", Gives.PICK, limit=3),
@@ -78,7 +78,7 @@ DRAWS = {
     ),
     **rules("random standard_normal", Gives.ATOM, limit=3),
     **rules("choice", Gives.PICK),
-    **rules("permutation permuted", Gives.COPY, limit=3),
+    **rules("permutation permuted", Gives.ARRAY, limit=3),
     **rules("shuffle", Gives.ATOM, stores=Stores.NOTHING, changes=1),
 }
 

@@ -55,28 +55,28 @@ _NUMPY = {
     **rules("zeros ones empty identity", Gives.ATOM, dtype_at=1),
     **rules("eye arange", Gives.ATOM, dtype_at=3),
     **rules("zeros_like ones_like empty_like", Gives.NEW, dtype_at=1),
-    **rules("array", Gives.COPY, dtype_at=1),
-    **rules("full full_like", Gives.COPY, dtype_at=2),
+    **rules("array", Gives.ARRAY, dtype_at=1),
+    **rules("full full_like", Gives.ARRAY, dtype_at=2),
     **rules("fromiter", Gives.FOLD, dtype_at=1),
     **rules(
         "copy where sort partition unique roll tile repeat append insert delete hstack vstack "
         "dstack column_stack linspace logspace interp convolve correlate cov corrcoef "
         "cross kron inner vdot tensordot tril triu average gradient polyval polyfit sinc angle "
         "intersect1d union1d setdiff1d take_along_axis select",
-        Gives.COPY,
+        Gives.ARRAY,
     ),
-    **rules("pad", Gives.COPY, calls=(2, "mode"), passes=4, limit=3),
+    **rules("pad", Gives.ARRAY, calls=(2, "mode"), passes=4, limit=3),
     **rules("argmax argmin", Gives.ATOM, limit=2),
-    **rules("concatenate stack dot outer ptp any all", Gives.COPY, limit=2),
-    **rules("mean std var cumsum cumprod nanmean nanstd nanvar", Gives.COPY, limit=3),
-    **rules("median nanmedian", Gives.COPY, limit=2, overwrites=("overwrite_input",)),
+    **rules("concatenate stack dot outer ptp any all", Gives.ARRAY, limit=2),
+    **rules("mean std var cumsum cumprod nanmean nanstd nanvar", Gives.ARRAY, limit=3),
+    **rules("median nanmedian", Gives.ARRAY, limit=2, overwrites=("overwrite_input",)),
     **rules(
         "percentile quantile nanpercentile nanquantile",
-        Gives.COPY,
+        Gives.ARRAY,
         limit=3,
         overwrites=("overwrite_input",),
     ),
-    **rules("nan_to_num", Gives.COPY, limit=1, overwrites=("copy",)),
+    **rules("nan_to_num", Gives.ARRAY, limit=1, overwrites=("copy",)),
     **rules("max min amax amin nanmax nanmin", Gives.PICK, limit=2),
     **rules("sum prod nansum clip take", Gives.PICK, limit=3),
     **rules("round around", Gives.ANY, limit=2),
@@ -99,13 +99,13 @@ MODULES: dict[str, dict[str, Rule]] = {
         **rules(
             "norm inv pinv solve lstsq det slogdet eig eigh eigvals eigvalsh svd qr cholesky "
             "matrix_rank",
-            Gives.COPY,
+            Gives.ARRAY,
         ),
         "LinAlgError": ERROR,
     },
     "numpy.fft": rules(
         "fft ifft rfft irfft fft2 ifft2 rfft2 fftshift ifftshift fftfreq rfftfreq",
-        Gives.COPY,
+        Gives.ARRAY,
         limit=4,
     ),
     "numpy.lib.stride_tricks": rules("sliding_window_view", Gives.ANY),
@@ -244,7 +244,7 @@ def _read_module(module_name: str) -> None:
 
 def _family_rule(module_name: str, member: object) -> Rule | None:
     if module_name == "numpy" and type(member) is np.ufunc:
-        gives = Gives.PICK if member.__name__ in _PICKING_UFUNCS else Gives.COPY
+        gives = Gives.PICK if member.__name__ in _PICKING_UFUNCS else Gives.ARRAY
         return Rule(gives, limit=member.nin)
     if module_name == "ast" and issubclass(type(member), type):
         return _MENTION if ast.AST in member.__mro__ else None  # type: ignore[attr-defined]

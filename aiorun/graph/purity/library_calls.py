@@ -112,7 +112,7 @@ def _run_callbacks(
     given = heap.parts(first | operands.starting_at(1))
     if rule.passes == 2 or rule.gives is Gives.NEW:
         given |= heap[site, "returned"]
-    if rule.gives in (Gives.NEW, Gives.COPY):
+    if rule.gives in (Gives.NEW, Gives.COPY, Gives.ARRAY):
         given |= heap.make(site, Form.ANY)
     count = len(operands.positional) if rule.passes is None else rule.passes
     unpacked = given if operands.unpacked else NOTHING
@@ -153,14 +153,16 @@ def _result(heap: Heap, site: Hashable, rule: Rule, operands: Arguments, returne
             return ATOM
         gives = Gives.NEW if gives is Gives.ATOM else gives
 
-    if gives in (Gives.COPY, Gives.ANY, Gives.PICK):
+    if gives in (Gives.ARRAY, Gives.ANY, Gives.PICK):
         everything = frozenset(thing for thing in everything if not _is_numeric_dtype(thing))
 
     match gives:
         case Gives.ATOM:
             return ATOM
+        case Gives.ARRAY:
+            return heap.make(site, Form.ANY, returned | heap.shared(everything))
         case Gives.NEW | Gives.COPY:
-            held = returned if gives is Gives.NEW else returned | heap.shared(everything)
+            held = returned if gives is Gives.NEW else returned | heap.parts(everything)
             made = heap.make(site, Form.ANY, held)
             if rule.lazy:
                 return heap.make(site, Form.LAZY, made | held)

@@ -11,6 +11,7 @@ class Gives(Enum):
     ATOM = auto()  # cannot refer to anything mutable: a number, a string, a new numeric array
     NEW = auto()  # shares nothing with them
     COPY = auto()  # is new, but may hold them or their parts
+    ARRAY = auto()  # as COPY, except that it copies the numbers out of a numeric array
     CLONE = auto()  # is a shallow copy of the first
     ANY = auto()  # may be one of them, a part of one, or a view
     PICK = auto()  # as ANY, except that a numeric array gives a new value

@@ -83,11 +83,7 @@ def fill(out, value):
 
 
 def forwarded(fn):
-    @functools.wraps(fn)
-    def wrapper(*args, **kwargs):
-        return fn(*args, **kwargs)
-
-    return wrapper
+    return functools.wraps(fn)(lambda *args: fn(*args))
 
 
 def default_list(x, seen=[]):  # noqa: B006
@@ -326,6 +322,8 @@ IMPURE = [
     (lambda x: np.add(*(x, 1, WEIGHTS)), "`WEIGHTS`"),
     (lambda x: np.exp(x, **{"out": WEIGHTS}), "`WEIGHTS`"),
     (lambda x: x.sum(0, None, WEIGHTS[0]), "`WEIGHTS`"),
+    (lambda x: dict.fromkeys([x], WEIGHTS)[x].fill(0), "`WEIGHTS`"),
+    (lambda x: next(itertools.repeat(WEIGHTS)).fill(0), "`WEIGHTS`"),
     (lambda x: np.add.at(WEIGHTS, x, 1), "`WEIGHTS`"),
     (lambda x: np.copyto(src=x, dst=WEIGHTS), "`WEIGHTS`"),
     (lambda x: sorted(x, key=lambda item: print(item)), "`print`"),

@@ -22,12 +22,17 @@ defaultdict(lambda: A); dict.fromkeys([0], A); functools.reduce(lambda p, q: q, 
 [*itertools.chain(A, B)]; [*itertools.chain.from_iterable(A)]; operator.itemgetter(0)(A)
 np.array(A); np.asarray(A); np.array([None, {0: A}])[1]; np.array(A, dtype='O'); np.max(A); A.T
 A.ravel(); A.tolist(); A.astype(float); A.round(); np.concatenate([A, B]); np.zeros(2); A - 1
+[*itertools.repeat(A, 2)]; [*itertools.zip_longest(A, B)]; [*itertools.accumulate(A)]
+ValueError(A).args; slice(A).stop; A.popitem(); A.sum(0); A.max(); A.take(0); np.take(A, [0]); -A
+np.where(1, A, B); np.full(1, A); np.tile(A, 1); np.stack([A]); np.fromiter(A, 'O'); np.sort(A); +A
 """
 STATEMENTS = """
 V.append(E); V.extend(E); V.insert(0, E); V.update(E); V.clear(); V.reverse(); V += E; V |= E
 V *= 2; V[0] = E; V[:] = E; V[0] += E; del V[0]; V, *V = E; V, V = E, E; put(V, E); np.exp(E, V)
 for V in E: pass; match E:@ case [a, *_] | {0: a}: pass
 """
+# The last statement changes whatever lies at some depth within a variable.
+PROBES = "V.clear(); V[0].clear(); V[-1][0].clear(); V[0] = 7; V[0][0] = 7; V[0][-1][0] = 7"
 LIBRARIES = {
     **{module.__name__: module for module in (copy, functools, itertools, operator)},
     **{cls.__name__: cls for cls in (Counter, defaultdict, deque)},
@@ -55,15 +60,16 @@ def program(rng):
 
     def expression(depth=2):
         if depth == 0 or rng.random() < 0.3:
-            return rng.choice(["a", "b", "a", "b", "x", "kept"])
+            return rng.choice(["a", "b", "x", "x", "kept"])
         return expand(rng.choice(choices(EXPRESSIONS)), "AB", lambda: f"({expression(depth - 1)})")
 
     def statement(template):
         text = expand(expand(template, "V", variable), "E", expression).replace("@", "\n   ")
         return f"  try:\n   {text}\n  except Exception: pass"
 
-    templates = ["V = E", "V = E", *rng.choices(choices(STATEMENTS), k=2)]
+    templates = ["V = E", "V = E", *rng.choices(choices(STATEMENTS), k=rng.randrange(3))]
     rng.shuffle(templates)
+    templates.append(rng.choice(choices(PROBES)))
     lines = ["def same(v): return v", "def put(p, q): p.append(q)", "def f(x):", " a, b = [], []"]
     return "\n".join([*lines, " for _ in (0, 1):", *map(statement, templates)])
 
@@ -86,6 +92,6 @@ def check(seed):
 
 
 def test_no_random_program_does_more_than_its_proof_allows():
-    # About one program in a thousand never ends, as NumPy unfolds a list that holds itself.
-    verdicts = Counter(map(check, range(200, 700)))
+    # A few later seeds never end, as NumPy unfolds a list that holds itself.
+    verdicts = Counter(map(check, range(400)))
     assert min(verdicts[kind] for kind in ("refused", "changed", "clean")) >= 10, verdicts
