@@ -1,0 +1,249 @@
+"""Takes each eager call of an op to its device."""
+
+import asyncio
+import functools
+import sys
+import time
+import types
+from collections.abc import Callable, Coroutine
+from typing import Any, NamedTuple, Self
+
+from aiorun import tracing
+from aiorun.cancellation import CancelToken, current_token
+from aiorun.config import Device
+from aiorun.errors import contain
+from aiorun.functions.kernel import Setup
+from aiorun.functions.policy import Attempt, Overdue, Policy
+from aiorun.functions.site import Site, is_proven_for, obstacle_to_moving
+from aiorun.parallel.placement import Workload
+from aiorun.runtime import Runtime, current_runtime
+from aiorun.workers.cpu_gate import Ticket
+
+
+class _Call(NamedTuple):
+    kernel: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+class Dispatcher:
+    """Runs the calls of one op, under its policy, on whichever runtime is current."""
+
+    def __init__(
+        self,
+        name: str,
+        on: Device,
+        is_async: bool,
+        pure: bool,
+        setup: Setup | None,
+        policy: Policy | None,
+    ) -> None:
+        self._name = name
+        self._on = on
+        self._is_async = is_async
+        self._pure = pure
+        self._setup = setup
+        self._policy = policy
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        options = self._on, self._is_async, self._pure, self._setup, self._policy
+        return Dispatcher, (self._name, *options)
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self  # a copy of an op must not double its limits
+
+    def call(
+        self, kernel: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Coroutine[Any, Any, Any]:
+        call = _Call(kernel, args, kwargs)
+        if self._is_async or self._on == "loop":
+            device = self._on_loop
+        elif self._on == "process" and not _in_worker_process():
+            device = self._on_process
+        else:
+            device = self._on_thread
+        if self._policy is None:
+            return device(call, None)
+        return self._policy.call(functools.partial(device, call))
+
+    async def _on_loop(self, call: _Call, attempt: Attempt | None) -> Any:
+        runtime = current_runtime()
+        if runtime.log_placement:
+            self._report(runtime, "loop", "is a coroutine" if self._is_async else "asks for it")
+        if self._setup is not None:
+            await self._setup.prepare()
+        start = time.monotonic() if tracing.listeners else None
+        try:
+            if not self._is_async:
+                return self._call_here(call, attempt)
+            if attempt is not None:
+                attempt.start()
+            return await call.kernel(*call.args, **call.kwargs)
+        except (SystemExit, StopIteration, StopAsyncIteration) as error:
+            raise contain(error) from error
+        except asyncio.CancelledError as error:
+            task, token = asyncio.current_task(), current_token.get()
+            if task is None or task.cancelling() or (token is not None and token.cancelled):
+                raise
+            raise contain(error) from error  # nobody cancelled the caller
+        finally:
+            self._trace(start, "loop")
+
+    async def _on_thread(self, call: _Call, attempt: Attempt | None) -> Any:
+        runtime = current_runtime()
+        site = runtime.state_of(self, Site)
+        if self._setup is not None:
+            await self._setup.prepare()
+        site.callers += 1
+        try:
+            if not self._may_move(runtime, site, call):
+                ticket, offered = await site.admit()
+                if not self._may_move(runtime, site, call):  # the wait may have been long
+                    return await self._hop(runtime, site, call, attempt, ticket, offered)
+                if ticket is not None:
+                    ticket.end()
+            try:
+                return await self._on_process(call, attempt)
+            except Exception as error:
+                failure = f"in a process it raised {error!r}"
+            # The work is pure, so run it again here. That gives the error that it would give
+            # without the move, or else shows that the move was at fault.
+            if attempt is not None:
+                attempt.stop_clock()
+            result = await self._hop(runtime, site, call, attempt, *await site.admit())
+            site.placement.keep_on_threads(failure)
+            return result
+        finally:
+            site.callers -= 1
+
+    def _hop(
+        self,
+        runtime: Runtime,
+        site: Site,
+        call: _Call,
+        attempt: Attempt | None,
+        ticket: Ticket | None,
+        offered: int,
+    ) -> Coroutine[Any, Any, Any]:
+        def work() -> Any:
+            if ticket is not None:
+                ticket.begin()
+            start = time.monotonic() if tracing.listeners else None
+            try:
+                return site.placement.meter.run(self._call_here, (call, attempt), offered)
+            finally:
+                self._trace(start, "thread")
+
+        def end() -> None:
+            if ticket is not None:
+                ticket.end()
+            if attempt is not None:
+                attempt.end()
+
+        if runtime.log_placement and site.placement.workload is not Workload.UNKNOWN:
+            self._report(runtime, "thread", site.placement.reason)
+        if attempt is not None:
+            attempt.on_worker = True
+        work.__name__ = self._name
+        return runtime.blocking.run(work, (), end)
+
+    async def _on_process(self, call: _Call, attempt: Attempt | None) -> Any:
+        runtime = current_runtime()
+        site = runtime.state_of(self, Site)
+        if runtime.log_placement:
+            moved = self._on == "auto"
+            self._report(runtime, "process", site.placement.reason if moved else "asks for it")
+        shipper = site.shipper(call.kernel, self._setup)
+        ended = asyncio.Event()
+        hooks = {} if attempt is None else {"on_start": attempt.start, "on_end": ended.set}
+        site.in_processes += 1
+        turns = max(1, site.in_processes / runtime.process_count)  # its own, and those it awaits
+        start = time.monotonic()
+        try:
+            result = await runtime.processes.run(shipper, call.args, call.kwargs, **hooks)
+        except asyncio.CancelledError:
+            if attempt is not None and attempt.holds_others_back and not runtime.closed:
+                # The pool tells only this loop. A task ends with the loop, so no slot is lost.
+                attempt.on_worker = True
+                runtime.spawn(ended.wait()).add_done_callback(lambda _: attempt.end())
+            raise
+        finally:
+            site.in_processes -= 1
+            self._trace(start if tracing.listeners else None, "process")
+        site.placement.record_trip((time.monotonic() - start) / turns)
+        return result
+
+    def _may_move(self, runtime: Runtime, site: Site, call: _Call) -> bool:
+        """Whether `call`, which would run on a thread, should go to a process instead."""
+        if self._on != "auto" or site.placement.workload is not Workload.HOLDS_GIL:
+            return False
+        if not site.move_begun and site.wants_processes() and not runtime.closed:
+            site.move_begun = True
+            move = runtime.spawn(runtime.run_blocking(self._prepare_move, runtime, site, call))
+            # If this loop ends first, the next one tries again.
+            move.add_done_callback(lambda _: setattr(site, "move_begun", not move.cancelled()))
+        return (
+            site.move_ready
+            and site.placement.device == "process"
+            and runtime.processes_are_warm
+            and (self._pure or is_proven_for(*call))
+        )
+
+    def _prepare_move(self, runtime: Runtime, site: Site, call: _Call) -> None:
+        """Start the workers if the op can go to them. Its calls stay on threads meanwhile."""
+        if _in_worker_process():
+            obstacle: str | None = "it is in a worker process already"
+        elif self._pure:
+            obstacle = None
+        elif self._setup is not None:
+            obstacle = "it is not declared pure=True"
+        else:
+            obstacle = obstacle_to_moving(call.kernel, len(call.args))
+        if obstacle is None:
+            try:
+                site.shipper(call.kernel, self._setup).current()
+                runtime.processes.warm()
+            except Exception as error:
+                obstacle = str(error)
+        if obstacle is None:
+            site.move_ready = True
+        else:
+            site.placement.keep_on_threads(obstacle)
+
+    def _call_here(self, call: _Call, attempt: Attempt | None) -> Any:
+        """Call a `def` on this thread, whether a worker's or the loop's."""
+        if attempt is None or attempt.timeout is None:
+            result = call.kernel(*call.args, **call.kwargs)
+        else:
+            attempt.start()
+            token = CancelToken(current_token.get(), attempt.deadline)
+            try:
+                result = token.run(functools.partial(call.kernel, *call.args, **call.kwargs))
+            except asyncio.CancelledError as error:
+                if not attempt.late:
+                    raise
+                raise Overdue from error
+            if attempt.late:
+                raise Overdue
+        if isinstance(result, types.CoroutineType):
+            result.close()
+            raise TypeError(
+                f"{self._name} is a plain `def` but returned the coroutine {result.__qualname__}: "
+                "make it an `async def` that awaits it, or an @aiorun.function"
+            )
+        return result
+
+    def _trace(self, start: float | None, device: str) -> None:
+        if start is not None:
+            tracing.emit("op", self._name, start, device=device)
+
+    def _report(self, runtime: Runtime, device: str, reason: str) -> None:
+        site = runtime.state_of(self, Site)
+        if site.reported != (device, reason):
+            site.reported = (device, reason)
+            runtime.report_placement(f"op {self._name}", device, reason)
+
+
+def _in_worker_process() -> bool:
+    """A worker has one core, so it starts no workers of its own."""
+    return "aiorun.workers.process_main" in sys.modules
