@@ -113,7 +113,7 @@ class _Body(Generic[T]):
     """Calls the user's function for one block, in whichever process, and times it."""
 
     def __init__(self, fn: Callable[..., T], with_worker_id: bool, seed: int | None) -> None:
-        self.func = fn
+        self.fn = fn
         self.with_worker_id = with_worker_id
         self.seed = seed
         self.__name__ = name_of(fn)
@@ -125,7 +125,7 @@ class _Body(Generic[T]):
 
             extras.append(default_rng(SeedSequence(self.seed, spawn_key=(block.number,))))
         began = time.perf_counter_ns()
-        return self.func(block.start, block.stop, *extras), time.perf_counter_ns() - began
+        return self.fn(block.start, block.stop, *extras), time.perf_counter_ns() - began
 
 
 class _Loop(Generic[T]):
@@ -158,7 +158,7 @@ class _Loop(Generic[T]):
         self.runtime = current_runtime()
         self.in_processes = on == "process"
         self._workers = self.runtime.intra_op_threads
-        if in_process_block.get():  # the other cores have blocks of their own
+        if in_process_block.get():
             self.in_processes, self._workers = False, 1
         elif self.in_processes:
             self._workers = self.runtime.process_count
@@ -188,10 +188,10 @@ class _Loop(Generic[T]):
     def run(self) -> list[T]:
         if not self.in_processes:
             return self._run_on(self.runtime.compute, self._body)
-        call = ProcessCaller(self.runtime, self._body, self._workers)
+        call = ProcessCaller(self.runtime, self._body)
         # These threads only wait, each for one process, so they are no part of the CPU budget.
         with ThreadPool(self._workers, "aiorun-parallel-for") as waiters:
-            return self._run_on(waiters, lambda block, member: call(member, block, member))
+            return self._run_on(waiters, call)
 
     def _run_on(self, pool: ThreadPool, call: Callable[[Block, int], tuple[T, int]]) -> list[T]:
         name = self._body.__name__

@@ -1,82 +1,69 @@
 """Runs a loop's blocks in worker processes, on behalf of threads that wait for them."""
 
 import asyncio
-import concurrent.futures
 import contextvars
-import os
-import time
+import threading
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 from aiorun.cancellation import check_cancelled
+from aiorun.errors import FailedPreconditionError, name_of
 from aiorun.runtime import Runtime
 
 T = TypeVar("T")
 
 _POLL = 0.01  # seconds between looks at the cancel token
-_BUSY, _BARRED = 0, 1  # the ledger's columns
 
 in_process_block = contextvars.ContextVar("aiorun.in_process_block", default=False)
 
 
 class ProcessCaller(Generic[T]):
-    """Calls one function in the runtime's processes, and never returns while it still runs.
+    """Calls one function in the runtime's processes, and never returns while it still runs."""
 
-    The pool's cancelled calls return at once, so a ledger in shared memory has a row for each
-    member of the loop: the id of the process that is busy with its call, and whether that call
-    has been given up. Each side writes its own column before it reads the other's.
-    """
-
-    def __init__(self, runtime: Runtime, fn: Callable[..., T], members: int) -> None:
+    def __init__(self, runtime: Runtime, fn: Callable[..., T]) -> None:
         from aiorun.workers.processes import ship
-        from aiorun.workers.shared_memory import shared_array
 
         self._pool = runtime.processes
         self._loop = runtime.background_loop()
-        self._ledger = shared_array((members, 2), "int64")
-        self._shipped = ship(_Entered(fn, self._ledger))
+        self._shipped = ship(_InProcess(fn))
 
-    def __call__(self, member: int, *args: Any) -> T:
-        call = self._pool.run(self._shipped, member, *args)
-        future: concurrent.futures.Future[T] = asyncio.run_coroutine_threadsafe(call, self._loop)
+    def __call__(self, *args: Any) -> T:
+        ended, settled = threading.Event(), threading.Event()
+        call = self._pool.run(self._shipped, *args, on_end=ended.set)
         try:
-            while not future.done():
+            future = asyncio.run_coroutine_threadsafe(call, self._loop)
+        except RuntimeError:
+            call.close()
+            raise _closed_error() from None
+        future.add_done_callback(lambda _: settled.set())
+        try:
+            while not (settled.wait(_POLL) or self._loop.is_closed()):
                 check_cancelled()
-                with suppress(TimeoutError):
-                    future.exception(_POLL)
         except BaseException:
-            row = self._ledger[member]
-            row[_BARRED] = 1
             future.cancel()  # the pool kills a worker that takes no notice
-            while _is_alive(int(row[_BUSY])):
-                time.sleep(_POLL / 10)
+            while not (ended.wait(_POLL) or self._loop.is_closed()):
+                pass
             raise
-        return future.result()
-
-
-class _Entered:
-    """`fn`, with each call entered in the ledger."""
-
-    def __init__(self, fn: Callable[..., Any], ledger: Any) -> None:
-        self.func = fn  # under this name, messages call it what they call `fn`
-        self._ledger = ledger
-
-    def __call__(self, member: int, *args: Any) -> Any:
-        row = self._ledger[member]
-        row[_BUSY] = os.getpid()
+        if future.cancelled() or not future.done():
+            raise _closed_error()
         try:
-            if row[_BARRED]:
-                raise asyncio.CancelledError
-            in_process_block.set(True)  # each call has a context of its own
-            return self.func(*args)
+            result: T = future.result()
         finally:
-            row[_BUSY] = 0
+            del future  # an error's traceback holds this frame
+        return result
 
 
-def _is_alive(process_id: int) -> bool:
-    if process_id:
-        with suppress(OSError):
-            os.kill(process_id, 0)  # sends nothing
-            return True
-    return False
+def _closed_error() -> Exception:
+    return FailedPreconditionError("the Runtime closed while this parallel_for was running")
+
+
+class _InProcess:
+    """Tells the loops nested in `fn` that the other cores have blocks of their own."""
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        self._fn = fn
+        self.__name__ = name_of(fn)
+
+    def __call__(self, *args: Any) -> Any:
+        in_process_block.set(True)  # each call has a context of its own
+        return self._fn(*args)

@@ -209,9 +209,11 @@ class Crew:
             yield False
             return
         try:
+            worker.job = Job(self.stand_in, ())  # never run: it tells if the caller is abandoned
             with self._acting_as(worker):
                 yield True
         finally:
+            worker.job = None
             with self._lock:
                 self._idle.insert(0, worker)
                 if any(self._queues) or (self.closed and worker.alarm is not None):
@@ -240,7 +242,9 @@ class Crew:
         weakref.finalize(owner, self.close).atexit = False
 
     def _note_if_stopped(self) -> None:
-        if self.closed and len(self._idle) == len(self.workers):
+        with self._lock:
+            stopped = self.closed and len(self._idle) == len(self.workers)
+        if stopped:
             with suppress(concurrent.futures.InvalidStateError):
                 self.stopped.set_result(None)
 
@@ -256,6 +260,18 @@ class Crew:
         if self.place.worker is None:
             await asyncio.wrap_future(self.stopped)
             self.join()  # the threads have only to return
+
+    def _finish(self) -> None:
+        """At exit, run what is queued, unless every busy worker is stuck in an abandoned job."""
+        self.close()
+        before = None
+        while concurrent.futures.wait([self.stopped], _EXIT_GRACE / 2).not_done:
+            with self._lock:
+                jobs = [worker.job for worker in self.workers if worker not in self._idle]
+            if jobs == before and all(job is not None and job.abandoned for job in jobs):
+                self.close(cancel=True)
+                return
+            before = jobs
 
 
 def _report(error: BaseException) -> None:
@@ -274,16 +290,6 @@ def _for_each_crew(action: Callable[[Crew], None]) -> None:
         action(crew)
 
 
-def _finish(crew: Crew) -> None:
-    """Run what is queued, unless an abandoned job is stuck in the way."""
-    crew.close()
-    while concurrent.futures.wait([crew.stopped], _EXIT_GRACE).not_done:
-        jobs = [worker.job for worker in crew.workers]
-        if all(job is None or job.abandoned for job in jobs):
-            crew.close(cancel=True)
-            return
-
-
-atexit.register(_for_each_crew, _finish)
+atexit.register(_for_each_crew, Crew._finish)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: _for_each_crew(Crew._reset))

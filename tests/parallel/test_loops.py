@@ -281,6 +281,21 @@ async def test_a_process_that_ignores_a_cancel_is_gone_on_return():
         os.kill(int(pid[0]), 0)
 
 
+@everywhere
+async def test_closing_the_runtime_under_a_loop_does_not_hang(on):
+    started = shared_array(1, bool)
+
+    def block(start, stop):
+        started[0] = True
+        time.sleep(0.05)
+
+    async with budget(1, processes=1):
+        task = asyncio.create_task(parallel_for(3, block, block_size=1, on=on))
+        await asyncio.to_thread(wait_until, started.any)
+    with contextlib.suppress(FailedPreconditionError):
+        assert await asyncio.wait_for(task, HANG) == [None] * 3
+
+
 async def test_a_crash_fails_only_its_own_loop():
     with pytest.raises(WorkerCrashedError) as caught:
         await parallel_for(1, lambda *_: os._exit(3), on="process")
