@@ -127,7 +127,7 @@ class Crew:
                 worker.thread = thread
             else:
                 loan = self._executor.submit(self._serve, worker)
-                loan.add_done_callback(lambda _: loan.cancelled() and self._lose(worker))
+                loan.add_done_callback(lambda _: self._lose(worker) if loan.cancelled() else None)
         except Exception:
             self._idle.insert(0, worker)
             raise

@@ -13,7 +13,7 @@ _PER_TURN = 256
 class Mailbox:
     """Settles a loop's futures without the system call that each `call_soon_threadsafe` makes."""
 
-    __slots__ = ("__weakref__", "_awake", "_outcomes", "_loop")
+    __slots__ = ("__weakref__", "_awake", "_loop", "_outcomes")
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
