@@ -5,6 +5,7 @@ any global that was set since. Installed libraries are imported as usual.
 """
 
 import contextlib
+import enum
 import functools
 import importlib
 import os
@@ -15,7 +16,7 @@ import sysconfig
 import threading
 import types
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -26,8 +27,9 @@ from aiorun.errors import InvalidArgumentError
 from aiorun.workers.parcels import Packer, borrowed_classes, lent_classes
 from aiorun.workers.shared_memory import segment_of
 
-ClassState = tuple[int, dict[str, Any], Any]
+ClassState = tuple[int, dict[str, Any], list[tuple[Any, dict[str, Any]]]]
 CachedFunction: type[Any] = type(functools.cache(len))
+_DISPATCHER_CODE = functools.singledispatch(len).__code__  # type: ignore[attr-defined]
 
 # A module's or a class's lock guards its state, of which each worker has its own copy.
 PER_PROCESS: dict[type, Any] = {
@@ -89,11 +91,16 @@ class ValuePacker(Packer):
         self.functions: list[types.FunctionType] = []
         self.classes: list[tuple[type, ClassState]] = []
         self.module_reads: list[tuple[Any, str]] = []
+        self.registries: list[Mapping[type, Any]] = []
         self._stand_ins: dict[int, _Anew] = {}
 
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
         if kind is types.FunctionType:
+            if obj.__code__ is _DISPATCHER_CODE and _is_copied(obj):  # its cache cannot be pickled
+                self.registries.append(obj.registry)
+                make = functools.singledispatch, (obj.__wrapped__,)
+                return *make, dict(obj.registry), None, None, _fill_dispatcher
             return self._reduce_function(obj) if _is_copied(obj) else NotImplemented
         if issubclass(kind, type) and _is_copied(obj):
             return self._reduce_class(obj)
@@ -133,9 +140,12 @@ class ValuePacker(Packer):
 
     def _reduce_class(self, cls: type) -> Any:
         lent_classes[id(cls)] = cls
-        make, arguments, (namespace, slots), *_ = cloudpickle._dynamic_class_reduce(cls)
+        make, arguments, (namespace, _), *_ = cloudpickle._dynamic_class_reduce(cls)
         namespace = {name: self.as_global(value) for name, value in namespace.items()}
-        state = id(cls), namespace, slots
+        members = []
+        if issubclass(cls, enum.Enum):  # cloudpickle drops what their constructor assigned
+            members = [(member, vars(member)) for member in cls.__members__.values()]
+        state = id(cls), namespace, members
         self.classes.append((cls, state))
         return make, arguments, state, None, None, _fill_class
 
@@ -202,6 +212,11 @@ def _cached(fn: Any, parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(fn)
 
 
+def _fill_dispatcher(dispatcher: Any, registry: dict[type, Any]) -> None:
+    for kind, fn in registry.items():
+        dispatcher.register(kind, fn)
+
+
 def _fill_function(fn: types.FunctionType, state: Any) -> None:
     attributes, slots, reads = state
     cloudpickle._function_setstate(fn, (attributes, slots))
@@ -214,10 +229,12 @@ _class_versions: weakref.WeakKeyDictionary[type, int] = weakref.WeakKeyDictionar
 
 def _fill_class(cls: type, state: ClassState) -> None:
     """Give a worker's copy of a class these methods, and so the globals that came with them."""
-    key, namespace, slots = state
+    key, namespace, members = state
     borrowed_classes[cls] = key
     _class_versions[cls] = id(namespace)
-    cloudpickle._class_setstate(cls, (namespace, slots))
+    cloudpickle._class_setstate(cls, (namespace, {}))
+    for member, attributes in members:
+        vars(member).update(attributes)
 
 
 def restore_classes(classes: list[tuple[type, ClassState]]) -> None:

@@ -40,6 +40,7 @@ class Snapshot:
         self._functions = [
             (fn, tuple(cloudpickle._extract_code_globals(fn.__code__))) for fn in packer.functions
         ]
+        self._registries = packer.registries
         self._classes = [cls for cls, _ in packer.classes]
         self._module_reads = packer.module_reads
         self._values = self._read()
@@ -74,6 +75,8 @@ class Snapshot:
                 values += fn.__kwdefaults__.values()
         for cls in self._classes:
             values += (value for name, value in vars(cls).items() if name not in _BOOKKEEPING)
+        for registry in self._registries:
+            values += registry.values()
         values += (vars(module).get(name) for module, name in self._module_reads)
         return values
 

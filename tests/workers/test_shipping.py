@@ -76,6 +76,31 @@ class Colour(enum.Enum):
     RED = 1
 
 
+class Planet(enum.Enum):
+    EARTH = 6.0, 6.4
+    HOME = EARTH
+
+    def __init__(self, mass, radius):
+        self.radius = radius
+
+
+class Access(enum.Flag):
+    NONE = 0
+    READ = 1
+    WRITE = 2
+    ALL = 3
+
+
+@functools.singledispatch
+def describe(x):
+    return "thing"
+
+
+@describe.register
+def _(x: list):
+    return [describe(item) for item in x]
+
+
 class Pair(typing.NamedTuple):
     left: int
     right: int
@@ -94,6 +119,20 @@ async def test_globals_set_at_run_time_reach_functions_methods_and_caches(run, s
     set_scale(3)
     assert await run(lambda: (scaled(2), Square(2).area(), fibonacci(4))) == (6, 12, 15)
     assert await run(lambda shape: shape.area(), Square(3)) == 27
+
+
+async def test_enums_keep_their_attributes_aliases_and_combinations(run):
+    seen = await run(
+        lambda: (Planet.HOME, Planet.EARTH.radius, Access.NONE, ~Access.READ & Access.ALL)
+    )
+    assert seen == (Planet.EARTH, 6.4, Access.NONE, Access.WRITE)
+
+
+async def test_single_dispatch_follows_later_registrations(pool):
+    shipper = Shipper(describe)
+    assert await pool.run(shipper, [b""]) == ["thing"]
+    describe.register(bytes, lambda x: "bytes")
+    assert await pool.run(shipper, [b""]) == ["bytes"]
 
 
 async def test_an_importable_module_is_copied_and_not_run_again(run, tmp_path, monkeypatch):
