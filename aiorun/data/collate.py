@@ -1,0 +1,147 @@
+"""Turning elements into a batch, and a batch back into elements."""
+
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from aiorun.data.columns import Columns, children, is_branch, leaves, map_leaves, rebuild
+from aiorun.errors import InvalidArgumentError
+
+_NUMERIC = (int, float, complex, np.number, np.bool_, np.datetime64, np.ndarray)
+
+
+def stack(items: Sequence[Any]) -> Any:
+    """Stack arrays, tensors and numbers, through tuples and dicts. Anything else goes in lists."""
+    if type(items) is Columns and all(_stacks(leaf) for leaf in leaves(items.tree)):
+        return map_leaves(lambda array: np.array(array, order="C"), items.tree)
+    return _through_structure(lambda column, _: _stack(column), list(items), None)
+
+
+def _stacks(column: np.ndarray) -> bool:
+    return column.ndim > 1 or column.dtype.kind in "biufcmM"
+
+
+def _stack(column: list[Any]) -> Any:
+    kinds = set(map(type, column))
+    if kinds == {int}:
+        try:
+            return np.array(column, np.int64)
+        except OverflowError:  # NumPy's own choice could be floats, which would round them
+            return np.array(column, np.uint64 if min(column) >= 0 and max(column) < 2**64 else "O")
+    torch = sys.modules.get("torch")
+    if torch and all(issubclass(kind, torch.Tensor) for kind in kinds):
+        join = torch.stack
+    elif all(issubclass(kind, _NUMERIC) for kind in kinds):
+        join = np.ma.stack if any(hasattr(kind, "mask") for kind in kinds) else np.array
+    else:
+        return column
+    try:
+        return join(column)
+    except (ValueError, RuntimeError):
+        shapes = list(dict.fromkeys(tuple(np.shape(item)) for item in column))
+        if len(shapes) == 1:
+            raise
+    raise InvalidArgumentError(
+        f"cannot stack shapes {shapes[0]} and {shapes[1]} into one batch: use padded_batch(), "
+        "or batch(size, collate=list) to keep them apart"
+    )
+
+
+def pad(items: Sequence[Any], shapes: Any, values: Any) -> Any:
+    """Like `stack`, but pad arrays and lists at the end of each axis until they are alike."""
+    return _through_structure(_pad, list(items), (shapes, values))
+
+
+def _pad(column: list[Any], options: tuple[Any, Any]) -> Any:
+    shape, value = options
+    torch = sys.modules.get("torch")
+    if torch and isinstance(column[0], torch.Tensor):
+        return torch.from_numpy(_pad([item.numpy() for item in column], options))
+    if not isinstance(column[0], (list, np.ndarray)):
+        return _stack(column)
+    arrays = [np.asarray(item) for item in column]
+    if len(ranks := {array.ndim for array in arrays}) > 1:
+        raise InvalidArgumentError(f"cannot pad arrays that have {sorted(ranks)} axes to one shape")
+    needed = [max(sizes) for sizes in zip(*(array.shape for array in arrays), strict=True)]
+    wanted = [None] * len(needed) if shape is None else [shape] if np.isscalar(shape) else shape
+    if len(wanted) != len(needed) or any(
+        size is not None and size < need for size, need in zip(wanted, needed, strict=True)
+    ):
+        raise InvalidArgumentError(
+            f"elements that need shape {tuple(needed)} do not fit {shape}: "
+            "raise that size, or give None for the axis"
+        )
+    sizes = [need if size is None else size for size, need in zip(wanted, needed, strict=True)]
+    # An empty list has no dtype of its own, and must not turn integers into floats.
+    typed = [a for a, item in zip(arrays, column, strict=True) if a.size or item is a] or arrays
+    dtype = np.result_type(*{array.dtype for array in typed})
+    if value is not None:
+        dtype = np.result_type(dtype, np.asarray(value) if isinstance(value, str | bytes) else value)
+    batch = np.zeros((len(arrays), *sizes), dtype)
+    if value is not None:
+        batch[...] = value
+    for index, array in enumerate(arrays):
+        batch[(index, *map(slice, array.shape))] = array
+    return batch
+
+
+def _through_structure(
+    combine: Callable[[list[Any], Any], Any], items: list[Any], options: tuple[Any, ...] | None
+) -> Any:
+    """Apply `combine` to each leaf's column. An option may follow the structure, or cover it."""
+    first = items[0]
+    if not is_branch(first):
+        return combine(items, options)
+    keys = list(first) if isinstance(first, dict) else range(len(first))
+    for item in items:
+        if not _alike(first, item):
+            raise InvalidArgumentError(
+                f"cannot batch {_describe(first)} with {_describe(item)}: give the elements one "
+                "structure, or use batch(size, collate=list) to keep them apart"
+            )
+    parts = []
+    for key in keys:
+        chosen = options and tuple(map(partial(_option_for, key), options))
+        parts.append(_through_structure(combine, [item[key] for item in items], chosen))
+    return rebuild(first, parts)
+
+
+def _option_for(key: Any, option: Any) -> Any:
+    if isinstance(option, dict):
+        return option.get(key)
+    return option[key] if isinstance(option, tuple) and isinstance(key, int) else option
+
+
+def _alike(first: Any, other: Any) -> bool:
+    if isinstance(first, dict):
+        return isinstance(other, dict) and first.keys() == other.keys()
+    return isinstance(other, tuple) and len(first) == len(other)
+
+
+def _describe(item: Any) -> str:
+    if isinstance(item, dict):
+        return f"a dict with keys {list(item)}"
+    return f"a tuple of {len(item)}" if is_branch(item) else f"a {type(item).__name__}"
+
+
+def unstack(batch: Any) -> Sequence[Any]:
+    """Return the elements of `batch`."""
+    columns = leaves(batch)
+    for column in columns:
+        if not (isinstance(column, list | range) or getattr(column, "ndim", 0)):
+            raise InvalidArgumentError(
+                f"cannot unbatch a {type(column).__name__}: a batch is a list or an array, "
+                "or a tuple or dict of them"
+            )
+    lengths = set(map(len, columns))
+    if len(lengths) != 1:
+        raise InvalidArgumentError(f"a batch's parts must have one length, not {sorted(lengths)}")
+    if all(type(column) is np.ndarray for column in columns):
+        return Columns(batch, lengths.pop(), borrowed=True)
+    if not is_branch(batch):
+        return list(batch)
+    rows = zip(*map(unstack, children(batch)), strict=True)
+    return [rebuild(batch, row) for row in rows]

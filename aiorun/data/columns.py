@@ -1,0 +1,120 @@
+"""Many elements of one structure and shape, kept as one array for each part."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+
+class Columns(Sequence[Any]):
+    """An array, or a nested tuple or dict of arrays, read as a sequence along the first axis.
+
+    Rows of the user's own arrays (`borrowed`) are views, as in a plain loop. Other rows are
+    copies, so that keeping one does not keep its whole chunk alive.
+    """
+
+    __slots__ = ("_length", "borrowed", "tree")
+
+    def __init__(self, tree: Any, length: int, borrowed: bool = False) -> None:
+        self.tree = tree
+        self.borrowed = borrowed
+        self._length = length
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            tree = map_leaves(lambda array: array[index], self.tree)
+            return Columns(tree, len(range(self._length)[index]), self.borrowed)
+        start = range(self._length)[index]
+        return next(iter(self[start : start + 1]))
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._rows(self.tree)
+
+    def _rows(self, tree: Any) -> Iterator[Any]:
+        if not is_branch(tree):
+            copy = not self.borrowed and tree.ndim > 1
+            return map(np.ndarray.copy, tree) if copy else iter(tree)
+        parts = [self._rows(part) for part in children(tree)]
+        rows = zip(*parts, strict=True) if parts else itertools.repeat((), self._length)
+        return rows if type(tree) is tuple else (rebuild(tree, row) for row in rows)
+
+    def gather(self, indices: Sequence[int] | np.ndarray) -> "Columns":
+        chosen = np.asarray(indices, np.intp)
+        return Columns(map_leaves(lambda array: array[chosen], self.tree), len(chosen))
+
+
+def is_branch(value: object) -> bool:
+    return isinstance(value, (tuple, dict))
+
+
+def children(branch: Any) -> Sequence[Any]:
+    return list(branch.values()) if isinstance(branch, dict) else branch
+
+
+def rebuild(branch: Any, parts: Sequence[Any]) -> Any:
+    """Return a tuple, named tuple or dict like `branch`, holding `parts`."""
+    if isinstance(branch, dict):
+        return dict(zip(branch, parts, strict=True))
+    return branch._make(parts) if hasattr(branch, "_make") else tuple(parts)
+
+
+def leaves(tree: Any) -> list[Any]:
+    if not is_branch(tree):
+        return [tree]
+    return [leaf for part in children(tree) for leaf in leaves(part)]
+
+
+def map_leaves(fn: Callable[[Any], Any], tree: Any) -> Any:
+    if not is_branch(tree):
+        return fn(tree)
+    return rebuild(tree, [map_leaves(fn, part) for part in children(tree)])
+
+
+def concatenate(runs: list[Sequence[Any]]) -> Sequence[Any]:
+    """Return several runs of elements as one, in columns if they all have the same layout."""
+    if len(runs) == 1:
+        return runs[0]
+    blocks = [run for run in runs if type(run) is Columns]
+    if len(blocks) < len(runs) or len({repr(_layout(block)) for block in blocks}) > 1:
+        return list(itertools.chain.from_iterable(runs))
+    arrays = zip(*(leaves(block.tree) for block in blocks), strict=True)
+    tree = map_leaves(lambda _: np.concatenate(next(arrays)), blocks[0].tree)
+    return Columns(tree, sum(map(len, blocks)))
+
+
+def _layout(block: Columns) -> object:
+    return map_leaves(lambda array: (array.dtype.str, array.shape[1:]), block.tree)
+
+
+def pack(items: Sequence[Any]) -> Columns | None:
+    """Return `items` as columns, if the rows of those would be just the same as `items`."""
+    if type(items) is Columns:
+        return items
+    tree = _pack(items)
+    return None if tree is None else Columns(tree, len(items))
+
+
+def _pack(items: Sequence[Any]) -> Any:
+    first = items[0]
+    kind = type(first)
+    numeric = issubclass(kind, (np.number, np.bool_))
+    if not (numeric or kind in (np.ndarray, tuple, dict)) or len(set(map(type, items))) > 1:
+        return None
+    if numeric:
+        return np.array(items) if first.dtype.kind in "biufc" else None
+    if kind is np.ndarray:
+        layouts = {(item.dtype, item.shape, item.flags.c_contiguous) for item in items}
+        alike = layouts == {(first.dtype, first.shape, True)}
+        return np.array(items) if alike and first.ndim and first.dtype.kind in "biufc" else None
+    if not first or len(set(map(len if kind is tuple else tuple, items))) > 1:
+        return None
+    parts = []
+    for column in zip(*map(children, items), strict=True):
+        parts.append(_pack(column))
+        if parts[-1] is None:
+            return None
+    return rebuild(first, parts)

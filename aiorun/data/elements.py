@@ -1,0 +1,70 @@
+"""How large an element is, and how to keep one whose producer may reuse it."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from aiorun.data.columns import Columns, leaves, rebuild
+
+_DEPTH = 4  # containers nested deeper than this are not looked into
+_SAMPLE = 3
+_FIELDS = 64
+_ATOMS = frozenset({int, float, str, bytes, bool, type(None)})
+
+
+def size_of(items: Sequence[Any], depth: int = _DEPTH) -> int:
+    """Estimate the bytes that `items` hold, from a few of them."""
+    if type(items) is Columns:
+        return sum(leaf.nbytes for leaf in leaves(items.tree))
+    if len(items) == 1:
+        return _size_of_one(items[0], depth)
+    sample = items[:: len(items) // _SAMPLE + 1]
+    return sum([_size_of_one(item, depth) for item in sample]) * len(items) // (len(sample) or 1)
+
+
+def _size_of_one(item: Any, depth: int) -> int:
+    if type(item) in _ATOMS:
+        return sys.getsizeof(item)
+    if isinstance(nbytes := getattr(item, "nbytes", None), int):
+        return nbytes + 128
+    if not depth:
+        return 64
+    if isinstance(item, (list, tuple)):
+        parts = item
+    elif isinstance(item, dict):
+        parts = list(item.values())
+    elif hasattr(item, "getbands"):  # a Pillow image keeps its pixels out of Python's sight
+        return int(4 * item.width * item.height)
+    elif slots := getattr(type(item), "__slots__", None):
+        parts = [getattr(item, name, None) for name in slots]
+    else:
+        parts = list(getattr(item, "__dict__", {}).values())
+    if isinstance(item, list) or len(parts) > _FIELDS:
+        return sys.getsizeof(item) + size_of(parts, depth - 1)
+    # A record's fields differ too much in size for a sample to do.
+    return sys.getsizeof(item) + sum([_size_of_one(part, depth - 1) for part in parts])
+
+
+def detach(item: Any, depth: int = _DEPTH) -> Any:
+    """Return a copy of `item` that no later write to its arrays or containers can change."""
+    kind = type(item)
+    if kind in _ATOMS or not depth:
+        return item
+    if kind is np.ndarray:
+        return item.copy(order="K") if item.flags.writeable else item
+    if kind is dict:
+        if _ATOMS.issuperset(map(type, item.values())):
+            return item.copy()
+        return {key: detach(value, depth - 1) for key, value in item.items()}
+    if kind is list or kind is tuple or (isinstance(item, tuple) and hasattr(item, "_make")):
+        if _ATOMS.issuperset(map(type, item)):
+            return item.copy() if kind is list else item
+        parts = [detach(part, depth - 1) for part in item]
+        return parts if kind is list else rebuild(item, parts)
+    if kind is bytearray or kind is set:
+        return item.copy()
+    if (torch := sys.modules.get("torch")) and kind is torch.Tensor:
+        return item.clone()
+    return item

@@ -1,0 +1,50 @@
+"""A dataset as the optimizer sees it."""
+
+import logging
+from collections.abc import Callable
+from typing import Self
+
+from aiorun.config import OptimizerConfig
+from aiorun.data.stages.base import Node
+from aiorun.errors import DeadlineExceededError
+from aiorun.optimizer.driver import optimize
+
+logger = logging.getLogger("aiorun.optimizer")
+
+
+class Pipeline:
+    """A tree of steps. `node` is the last one, and its `inputs` lead back to the sources."""
+
+    kind = "dataset"
+
+    def __init__(self, node: Node) -> None:
+        if not isinstance(node, Node):
+            raise TypeError("a Dataset starts from a source: write Dataset.from_iterable(items)")
+        self.node = node
+
+    @property
+    def node_count(self) -> int:
+        return sum(1 for _ in self.node.walk())
+
+    def validate(self) -> None:
+        for node in self.node.walk():
+            if len(node.inputs) == 1 and node.depth < node.input.depth:
+                raise ValueError(f"{node.describe()} has a lower depth than its input")
+
+    def rewritten(self, rewrite: Callable[[Node], Node]) -> Self:
+        """Return this pipeline with `rewrite` applied to each step, or itself if none changed."""
+        node = self.node.rewritten(rewrite)
+        return self if node is self.node else type(self)(node)
+
+    def bound(self) -> Self:
+        """Return this pipeline with its functions examined, and their captures fixed, as of now."""
+        return self.rewritten(lambda node: node.bound())
+
+
+async def plan(pipeline: Pipeline, config: OptimizerConfig) -> Node:
+    """Return the steps to run for `pipeline`, which is bound."""
+    try:
+        return (await optimize(pipeline, config)).graph.node
+    except DeadlineExceededError as error:
+        logger.warning("running a dataset as written: %s", error)
+        return pipeline.node

@@ -1,0 +1,103 @@
+"""What the stages of one running iterator share."""
+
+import contextlib
+import copy
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from aiorun.data.places import DRIVER, LOOP, OwnThread, move_to
+from aiorun.data.scope import Scope
+from aiorun.data.signal import Signal
+from aiorun.runtime import Runtime
+
+
+@dataclass
+class Meter:
+    """One step's measurements. They carry over when `repeat` opens the step again."""
+
+    elements: int = 0
+    errors: int = 0
+    pull_seconds: float = 0.0  # spent in this step's pulls, those of its inputs included
+    buffered_bytes: int = 0
+    tuner: Any = None
+    kernel: Any = None
+
+
+class Run:
+    def __init__(self, runtime: Runtime, scope: Scope) -> None:
+        self.runtime = runtime
+        self.scope = scope
+        self.draining = False
+        self.on_drain: set[Callable[[], object]] = set()  # called on the loop
+        # The read-ahead that the runtime added on its own, on the way from the consumer to the
+        # current pull. Each of these says whether it is empty, with someone waiting on it.
+        self.speculators = ContextVar[tuple[Callable[[], bool], ...]]("speculators", default=())
+        self.demand = Signal()
+        self.spare_threads: list[OwnThread] = []
+        self.proofs_hold = True  # until a proven function meets data that is not plain
+
+    def lend_thread(self) -> OwnThread:
+        """Return a thread for one generator. Put it in `spare_threads` once it is idle again."""
+        with contextlib.suppress(IndexError):
+            return self.spare_threads.pop()
+        thread = OwnThread()
+
+        async def end() -> None:
+            if thread.used and thread in self.spare_threads:
+                await move_to(DRIVER)
+                await thread.worker.aclose()
+            thread.worker.close(wait=False)
+
+        self.scope.on_close(end)
+        return thread
+
+    async def asked(self) -> None:
+        """Wait until the consumer wants the next element. Every ordered effect comes after this.
+
+        Some effects show only at run time, when a stage below may already be reading ahead.
+        """
+        if (waiting := self.speculators.get()) and not all(starved() for starved in waiting):
+            await move_to(LOOP)
+            await self.demand.until(lambda: all(starved() for starved in waiting))
+
+
+@dataclass(frozen=True)
+class Context:
+    """Where in a run a stage is opened."""
+
+    run: Run
+    scope: Scope
+    epoch: int
+    keeps: bool = False  # a stage below holds on to elements while it pulls more
+    ahead: bool = False  # a stage below may pull past what has been delivered
+    inner: bool = False  # this pipeline is what `flat_map` or `interleave` made of an element
+    meters: dict[object, Meter] = field(default_factory=dict)
+
+    @property
+    def draining(self) -> bool:
+        return self.run.draining and not self.inner
+
+    def meter(self, node: object) -> Meter:
+        return self.meters.get(node) or self.meters.setdefault(node, Meter())
+
+    def keeping(self) -> "Context":
+        return self if self.keeps else replace(self, keeps=True)
+
+    def reading_ahead(self) -> "Context":
+        return replace(self, keeps=True, ahead=True)
+
+    def snapshot(self, read: Callable[[], Any], now: bool = False) -> Callable[[], Any]:
+        """Return a way to get, when saving, what `read` gives now.
+
+        With no read-ahead nothing changes until then, which spares a copy for each element.
+        """
+        if not (now or self.ahead or self.inner):
+            return lambda: copy.deepcopy(read())
+        value = copy.deepcopy(read())
+        return lambda: value
+
+    def child(self, **changes: Any) -> "Context":
+        """Return a context whose scope can be closed before this one's."""
+        return replace(self, scope=self.scope.child(), **changes)

@@ -1,0 +1,287 @@
+"""What every stage shares. docs/architecture.md shows how to add one."""
+
+import asyncio
+import copy
+import math
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any, ClassVar
+
+from aiorun.cancellation import check_cancelled
+from aiorun.data.chunk import MAX_CHUNK, Chunk, Failure, Position, State, failed
+from aiorun.data.places import ANYWHERE, move_to
+from aiorun.data.randomness import Seed
+from aiorun.data.run import Context
+from aiorun.errors import FailedPreconditionError, add_note, contain, user_line
+
+_MOST_NOTES = 16  # one exception object may be raised for element after element
+
+Cardinality = int | float | None  # a count, `math.inf`, or unknown
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Node:
+    """One step of a pipeline's description.
+
+    `depth` counts the steps, as written, since the source or the last step with several inputs.
+    It names the step's entry in a saved state, so rewrites must keep it.
+    """
+
+    inputs: tuple["Node", ...] = ()
+    depth: int = 0
+    line: str = field(default_factory=user_line)
+    seed: Seed | None = None
+
+    # Whether its state is read when saving, unless something reads ahead of the consumer.
+    reads_state_when_saving: ClassVar[bool] = False
+
+    @property
+    def input(self) -> "Node":
+        return self.inputs[0]
+
+    def describe(self) -> str:
+        """Return the step as a user would write it, with the arguments that affect results."""
+        raise NotImplementedError
+
+    def identify(self) -> str:
+        """Return what a saved state must match. Unlike `describe`, this may be slow."""
+        return self.describe()
+
+    def open(self, context: Context, state: State) -> "Stage":
+        raise NotImplementedError
+
+    def start(self, context: Context, state: State) -> "Stage":
+        """Return a stage that goes on from `state`. It does no work until it is pulled."""
+        if state.get("ended", -1) >= self.depth:
+            self.load_objects(state["objects"])
+            return Ended(self, context, state)
+        return self.open(context, state)
+
+    def cardinality(self) -> Cardinality:
+        return None
+
+    @property
+    def lazy(self) -> bool:
+        """Whether a pull is known to have effects, which must wait until they are asked for."""
+        return any(node.lazy for node in self.inputs)
+
+    @property
+    def replayable(self) -> bool:
+        """Whether going back to an earlier state gives the same elements, and costs only time."""
+        return False
+
+    @property
+    def is_noop(self) -> bool:
+        return False
+
+    @property
+    def one_shot(self) -> bool:
+        """Whether a second pass would find a source used up."""
+        return any(node.one_shot for node in self.inputs)
+
+    @property
+    def unsaveable(self) -> str | None:
+        """Why this step's position can never be saved, and the cure."""
+        return None
+
+    @property
+    def stateful_object(self) -> Any:
+        """The user's object here, if it has `state_dict` and `load_state_dict`."""
+        return None
+
+    @cached_property
+    def stateful_objects(self) -> tuple[Any, ...]:
+        own = () if self.stateful_object is None else (self.stateful_object,)
+        return sum([node.stateful_objects for node in self.inputs], ()) + own
+
+    def save_objects(self) -> list[Any]:
+        return [copy.deepcopy(each.state_dict()) for each in self.stateful_objects]
+
+    def load_objects(self, saved: list[Any]) -> None:
+        for each, state in zip(self.stateful_objects, saved, strict=True):
+            each.load_state_dict(copy.deepcopy(state))
+
+    def bound(self) -> "Node":
+        """Return this step with its functions examined, and their captures fixed, as of now."""
+        return self
+
+    def reindexed(self, reorder: Callable[["Node"], "Node"]) -> "Node | None":
+        """Return this pipeline with `reorder` applied to its random-access source, if it has one."""
+        return None
+
+    def with_input(self, node: "Node | None") -> "Node | None":
+        return node and replace(self, inputs=(node,))
+
+    def walk(self) -> Iterator["Node"]:
+        """Yield the pipeline's steps, sources first."""
+        for node in self.inputs:
+            yield from node.walk()
+        yield self
+
+    def rewritten(self, rewrite: Callable[["Node"], "Node"]) -> "Node":
+        """Apply `rewrite` to each step, sources first. Unchanged parts keep their identity."""
+        inputs = tuple([node.rewritten(rewrite) for node in self.inputs])
+        return rewrite(self if inputs == self.inputs else replace(self, inputs=inputs))
+
+    def failure(self, error: BaseException, position: int) -> Failure:
+        """Return `error`, noted as this step's at that element."""
+        return Failure(noted(error, self.describe(), position, self.line))
+
+    def cannot_save(self, why: str) -> FailedPreconditionError:
+        return FailedPreconditionError(f"cannot save {self.describe()}, built at {self.line}: {why}")
+
+
+class Stage:
+    """A running step. A subclass writes `produce`; the stage below calls `pull`, or its parts."""
+
+    def __init__(self, node: Node, context: Context, state: State) -> None:
+        self.node = node
+        self.context = context
+        self.meter = context.meter(node)
+        self.ended = False
+        self.taken = 0  # items handed out, failures included
+        self._ready: deque[Chunk] = deque()
+        self._used = 0  # how much of the first ready chunk has been taken
+        self._mark: Callable[[int], State] = lambda _: state
+        self._count = 0
+
+    async def produce(self, need: int) -> None:
+        """Do a few milliseconds of work at most, and `emit` what comes of it or call `end`.
+
+        The caller is sure to want `need` elements before any other user code runs.
+        """
+        raise NotImplementedError
+
+    def emit(self, chunk: Chunk) -> None:
+        if chunk.items:
+            self._ready.append(chunk)
+
+    def fail(self, error: BaseException, position: Position) -> None:
+        """Emit an error of this stage's own."""
+        self.meter.errors += 1
+        self.emit(failed(self.node.failure(error, self.taken + self.queued()), position))
+
+    def end(self) -> None:
+        self.ended = True
+
+    @property
+    def available(self) -> int:
+        """How many items `take` can give now."""
+        return len(self._ready[0].items) - self._used if self._ready else 0
+
+    def queued(self) -> int:
+        return sum([len(chunk.items) for chunk in self._ready]) - self._used
+
+    @property
+    def failing(self) -> bool:
+        """Whether the next available item is a failure."""
+        return self._ready[0].failed
+
+    def peek(self) -> Any:
+        return self._ready[0].items[self._used]
+
+    async def fill(self, need: int = 1) -> bool:
+        """Make something available, or return False at the end."""
+        while not self._ready:
+            if self.ended:
+                if not self.context.draining:  # a drained pipeline can be resumed
+                    ended: State = {"ended": self.node.depth, "objects": self.node.save_objects()}
+                    self._mark = lambda _: ended
+                return False
+            start = time.perf_counter()
+            await self.produce(need)
+            self.meter.pull_seconds += time.perf_counter() - start
+            if not self._ready:
+                await move_to(ANYWHERE)
+        return True
+
+    def take(self, limit: int = MAX_CHUNK) -> Chunk:
+        """Return up to `limit` available items."""
+        chunk, start = self._ready[0], self._used
+        length = len(chunk.items)
+        if start + limit < length:
+            self._used += limit
+        else:
+            self._ready.popleft()
+            self._used = 0
+        if start or limit < length:
+            chunk = chunk.part(start, start + limit)
+            length = len(chunk.items)
+        self.taken += length
+        self.meter.elements += length
+        self._mark, self._count = chunk.mark, chunk.offset + length
+        return chunk
+
+    async def pull(self, limit: int = MAX_CHUNK, need: int = 1) -> Chunk | None:
+        """Return up to `limit` items, without waiting for more than the first, or None."""
+        return self.take(limit) if self._ready or await self.fill(need) else None
+
+    def put_back(self, chunk: Chunk, used: int) -> None:
+        """Return all but the first `used` (at least 1) items of the chunk that was just taken."""
+        if spare := len(chunk.items) - used:
+            if self._used:
+                self._used -= spare
+            else:
+                self._ready.appendleft(chunk)
+                self._used = used
+            self.taken -= spare
+            self.meter.elements -= spare
+            self._count -= spare
+
+    @property
+    def position(self) -> Position:
+        """Where the pipeline stands after what has been taken."""
+        return partial(self._mark, self._count)
+
+
+class Ended(Stage):
+    async def produce(self, need: int) -> None:
+        self.end()
+
+
+class Source(Stage):
+    """A stage with no input. Draining the iterator ends it."""
+
+    async def fill(self, need: int = 1) -> bool:
+        return not self.context.draining and await super().fill(need)
+
+    async def pull(self, limit: int = MAX_CHUNK, need: int = 1) -> Chunk | None:
+        if self.context.draining:
+            return None
+        return self.take(limit) if self._ready or await self.fill(need) else None
+
+
+def noted(error: BaseException, label: str, position: int, line: str) -> Exception:
+    """Return what the consumer should see for `error`, with a note of where it arose."""
+    contained = contain(error)
+    if len(getattr(contained, "__notes__", ())) < _MOST_NOTES:
+        add_note(contained, f"in {label}, at element {position}; built at {line}")
+    return contained
+
+
+def check_own(error: BaseException) -> None:
+    """Raise `error` if it is meant to stop the pipeline, not the user's code failing."""
+    if isinstance(error, KeyboardInterrupt | GeneratorExit):
+        raise error
+    if isinstance(error, asyncio.CancelledError):
+        check_cancelled()
+        task = asyncio._get_running_loop() and asyncio.current_task()
+        if task and task.cancelling():
+            raise error
+
+
+def if_stateful(candidate: Any) -> Any:
+    """Return `candidate` if it follows PyTorch's protocol for saving state, and otherwise None."""
+    follows = hasattr(candidate, "state_dict") and hasattr(candidate, "load_state_dict")
+    # A model's weights are not a position in the data.
+    is_model = (torch := sys.modules.get("torch")) and isinstance(candidate, torch.nn.Module)
+    return candidate if follows and not is_model and not isinstance(candidate, type) else None
+
+
+def count_of(size: Cardinality, transform: Callable[[int], int]) -> Cardinality:
+    """Apply `transform` to a finite size. An endless or unknown one stays so."""
+    return size if size is None or size == math.inf else transform(int(size))

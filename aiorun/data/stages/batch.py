@@ -1,0 +1,133 @@
+"""Batching, by count and by time."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from aiorun.data import columns
+from aiorun.data.chunk import Chunk, State
+from aiorun.data.places import LOOP, THREAD, drive, move_to
+from aiorun.data.run import Context
+from aiorun.data.stages.base import Cardinality, Node, Stage, count_of
+from aiorun.data.stages.holding import Held, Holder, Moment
+
+_MOST = 256  # batches made in one go
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Batch(Node):
+    """`collate` is one of our own functions. The user's is a map below a batch of lists."""
+
+    size: int
+    collate: Callable[[Sequence[Any]], Any]
+    drop_remainder: bool = False
+    timeout: float | None = None
+    label: str
+
+    def describe(self) -> str:
+        return self.label
+
+    def open(self, context: Context, state: State) -> Stage:
+        return BatchStage(self, context, state)
+
+    def cardinality(self) -> Cardinality:
+        spare = 0 if self.drop_remainder else self.size - 1
+        count = count_of(self.input.cardinality(), lambda n: (n + spare) // self.size)
+        return count if self.timeout is None else None
+
+    @property
+    def replayable(self) -> bool:
+        return self.input.replayable and self.timeout is None
+
+
+class BatchStage(Stage):
+    """Between batches nothing is held. Only an error can show a state in mid-batch."""
+
+    node: Batch
+
+    def __init__(self, node: Batch, context: Context, state: State) -> None:
+        super().__init__(node, context, state)
+        self._holder = Holder(node.input, node.depth, context, state)
+        self._input = self._holder.input
+        self._held: list[Held] = []  # the batch so far, up to the last error
+        self._parts: list[Chunk] = []  # and since
+        self._have = 0
+        self._due: float | None = None
+        self._filling: asyncio.Task[bool] | None = None
+        self._batches: list[Any] = []
+        self._moments: list[Moment] = []
+
+    async def produce(self, need: int) -> None:
+        holder, source, size = self._holder, self._input, self.node.size
+        if holder.must_restore:
+            self._held = await holder.restore()
+            self._have = len(self._held)
+        if self.node.timeout is not None and not await self._ready_in_time(self.node.timeout):
+            await move_to(THREAD)
+            self._finish_batch()
+        elif not await source.fill(size - self._have):
+            self.end()
+            if self._have and not self.node.drop_remainder:
+                await move_to(THREAD)
+                self._finish_batch(last=True)
+        elif source.failing:
+            self._pass_failure(source.take())
+        else:
+            if self._have + source.available >= size:
+                await move_to(THREAD)
+            while source.available and not source.failing and len(self._batches) < _MOST:
+                self._parts.append(part := source.take(size - self._have))
+                self._have += len(part.items)
+                if self._have == size:
+                    self._finish_batch()
+        self._emit_batches()
+
+    async def _ready_in_time(self, timeout: float) -> bool:
+        """Wait for input until the batch is due. A pull that is too late goes on for the next."""
+        await move_to(LOOP)
+        now = asyncio.get_running_loop().time()
+        if self._have and self._due is None:
+            self._due = now + timeout
+        if self._filling is None:
+            if self._input.available:
+                return True
+            if self._due is not None and now >= self._due:
+                return False
+            self._filling = self.context.scope.spawn(drive, self._input.fill)
+        await asyncio.wait([self._filling], timeout=self._due and self._due - now)
+        if not self._filling.done():
+            return False
+        filled, self._filling = self._filling, None
+        filled.result()
+        return True
+
+    def _pass_failure(self, failure: Chunk) -> None:
+        holder = self._holder
+        for part in self._parts:
+            self._held += holder.hold(part)
+        self._parts = []
+        holder.skip(failure)
+        self.emit(holder.chunk(list(failure.items), [holder.moment()], failed=True))
+
+    def _finish_batch(self, last: bool = False) -> None:
+        holder = self._holder
+        runs = [holder.release_all(self._held)] if self._held else []
+        items = columns.concatenate([*runs, *(part.items for part in self._parts)])
+        for part in self._parts:
+            holder.skip(part)
+        if last:
+            holder.input_ended()
+        self._held, self._parts, self._have, self._due = [], [], 0, None
+        moment = holder.moment()
+        try:
+            self._batches.append(self.node.collate(items))
+            self._moments.append(moment)
+        except Exception as error:
+            self._emit_batches()
+            self.fail(error, lambda: holder.state(moment))
+
+    def _emit_batches(self) -> None:
+        if self._batches:
+            self.emit(self._holder.chunk(self._batches, self._moments))
+            self._batches, self._moments = [], []

@@ -1,0 +1,161 @@
+"""Stages that read several pipelines side by side."""
+
+import bisect
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from aiorun.data.chunk import Chunk, Position, State
+from aiorun.data.columns import Columns, rebuild
+from aiorun.data.randomness import Seed, Uniform
+from aiorun.data.run import Context
+from aiorun.data.stages.base import Cardinality, Node, Stage
+from aiorun.data.stages.counting import sliced
+from aiorun.errors import add_note
+
+_STEP = 256  # elements mixed in one go
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Zip(Node):
+    shape: tuple[None, ...] | dict[Any, None]  # of a row
+
+    def describe(self) -> str:
+        names = list(self.shape) if isinstance(self.shape, dict) else f"{len(self.shape)} datasets"
+        return f"zip({names})"
+
+    def open(self, context: Context, state: State) -> Stage:
+        return ZipStage(self, context, state)
+
+    def cardinality(self) -> Cardinality:
+        sizes = [node.cardinality() for node in self.inputs]
+        return None if None in sizes else min(size or 0 for size in sizes)
+
+    @property
+    def replayable(self) -> bool:
+        return all(node.replayable for node in self.inputs)
+
+    def reindexed(self, reorder: Callable[[Node], Node]) -> Node | None:
+        def aligned(source: Node) -> Node:
+            return reorder(sliced(source, lambda all: all[: int(self.cardinality() or 0)], "align"))
+
+        inputs = tuple(filter(None, (node.reindexed(aligned) for node in self.inputs)))
+        return replace(self, inputs=inputs) if len(inputs) == len(self.inputs) else None
+
+
+class ZipStage(Stage):
+    node: Zip
+
+    def __init__(self, node: Zip, context: Context, state: State) -> None:
+        super().__init__(node, context, state)
+        self._upstream = context.child()
+        saved = state.get(0) or [{}] * len(node.inputs)
+        self._inputs = [
+            each.start(self._upstream, own) for each, own in zip(node.inputs, saved, strict=True)
+        ]
+
+    async def produce(self, need: int) -> None:
+        for source in self._inputs:
+            if not await source.fill():
+                self.end()
+                return await self._upstream.scope.close()
+        count = min([source.available for source in self._inputs])
+        chunks = [source.take(count) for source in self._inputs]
+        marks = [(chunk.mark, chunk.offset) for chunk in chunks]
+
+        def mark(count: int) -> State:
+            return {0: [inner(offset + count) for inner, offset in marks]}
+
+        if failures := [chunk.items[0] for chunk in chunks if chunk.failed]:
+            for other in failures[1:]:
+                add_note(failures[0].error, f"another part of this row failed: {other.error!r}")
+            return self.emit(Chunk(failures[:1], mark, failed=True))
+        parts, shape = [chunk.items for chunk in chunks], self.node.shape
+        trees = [part.tree for part in parts if type(part) is Columns]
+        if len(trees) == len(parts):
+            return self.emit(Chunk(Columns(rebuild(shape, trees), count), mark))
+        rows = list(zip(*parts, strict=True))
+        self.emit(Chunk(rows if type(shape) is tuple else [rebuild(shape, r) for r in rows], mark))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Mix(Node):
+    weights: tuple[float, ...]
+    seed: Seed
+    stop_on_empty: bool
+
+    def describe(self) -> str:
+        return f"mix({list(self.weights)}, {self.seed}, stop_on_empty={self.stop_on_empty})"
+
+    def open(self, context: Context, state: State) -> Stage:
+        return MixStage(self, context, state)
+
+    def cardinality(self) -> Cardinality:
+        pairs = zip(self.inputs, self.weights, strict=True)
+        sizes = [node.cardinality() for node, weight in pairs if weight]
+        if self.stop_on_empty:
+            return math.inf if set(sizes) == {math.inf} else None
+        if math.inf in sizes:
+            return math.inf
+        return None if None in sizes else sum(size or 0 for size in sizes)
+
+    @property
+    def replayable(self) -> bool:
+        return all(node.replayable for node in self.inputs)
+
+
+class MixStage(Stage):
+    node: Mix
+
+    def __init__(self, node: Mix, context: Context, state: State) -> None:
+        super().__init__(node, context, state)
+        self._upstream = context.child()
+        self._drawn, self._weights, saved = state.get(0, (0, node.weights, [{}] * len(node.inputs)))
+        self._inputs = [
+            each.start(self._upstream, own) for each, own in zip(node.inputs, saved, strict=True)
+        ]
+        self._positions = [source.position for source in self._inputs]
+        self._uniform = Uniform(node.seed.key("mix", context.epoch))
+        self._bounds = list(itertools.accumulate(self._weights))
+        self._drained: set[int] = set()
+
+    def _chosen(self) -> int:
+        return bisect.bisect_right(self._bounds, self._uniform[self._drawn] * self._bounds[-1])
+
+    async def produce(self, need: int) -> None:
+        index = self._chosen()
+        if not await self._inputs[index].fill():
+            return await self._retire(index)
+        failing = self._inputs[index].failing
+        items: list[Any] = []
+        positions: list[tuple[Position, ...]] = []
+        first, weights = self._drawn, self._weights
+        while len(items) < (1 if failing else _STEP):
+            source = self._inputs[index]
+            if not source.available or source.failing != failing:
+                break
+            items += source.take(1).items
+            self._positions[index] = source.position
+            positions.append(tuple(self._positions))
+            self._drawn += 1
+            index = self._chosen()
+
+        def mark(count: int) -> State:
+            return {0: (first + count, weights, [each() for each in positions[count - 1]])}
+
+        self.emit(Chunk(items, mark, failed=failing))
+
+    async def _retire(self, index: int) -> None:
+        self._positions[index] = self._inputs[index].position
+        if self.context.draining:
+            self._drained.add(index)  # not ended: a restore must still read it
+        else:
+            self._weights = tuple(0.0 if i == index else w for i, w in enumerate(self._weights))
+        live = [0.0 if i in self._drained else w for i, w in enumerate(self._weights)]
+        self._bounds = list(itertools.accumulate(live))
+        self._drawn += 1
+        if not self._bounds[-1] or (self.node.stop_on_empty and not self._drained):
+            self.end()
+            await self._upstream.scope.close()

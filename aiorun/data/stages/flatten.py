@@ -1,0 +1,178 @@
+"""Stages that turn each element into many."""
+
+import bisect
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from aiorun.data import columns
+from aiorun.data.checkpoint import reseeded, unseeded_values
+from aiorun.data.chunk import MAX_CHUNK, Chunk, Position, State
+from aiorun.data.collate import unstack
+from aiorun.data.places import THREAD, move_to
+from aiorun.data.run import Context
+from aiorun.data.stages.base import Node, Stage
+from aiorun.data.stages.indexed import Items
+from aiorun.data.stages.map import Map
+
+_STEP = 512  # inputs looked at in one go
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Unbatch(Node):
+    def describe(self) -> str:
+        return "unbatch()"
+
+    def open(self, context: Context, state: State) -> Stage:
+        return UnbatchStage(self, context, state)
+
+
+class UnbatchStage(Stage):
+    """In mid-batch, the state points at the batch if that can be replayed, or holds its rest."""
+
+    def __init__(self, node: Node, context: Context, state: State) -> None:
+        super().__init__(node, context, state)
+        self.input = node.input.start(context, state)
+        self._replayable = node.input.replayable
+        saved = state.get(node.depth, {})
+        self._skip: int = saved.get("skip", 0)
+        if "rest" in saved:
+            after = {key: value for key, value in state.items() if key != node.depth}
+            self._emit_runs([saved["rest"]], lambda _: after, replay=False)
+
+    def elements_of(self, item: Any) -> Sequence[Any] | None:
+        """Return what `item` turns into, or None if that must be run as a pipeline."""
+        return unstack(item)
+
+    async def produce(self, need: int) -> None:
+        source = self.input
+        if not await source.fill():
+            return self.end()
+        if source.failing:
+            return self.emit(source.take())
+        if source.available > 16:
+            await move_to(THREAD)
+        before, runs, total = source.position, list[Sequence[Any]](), 0
+        chunk = source.take(_STEP if self.is_plain_run(source.peek()) else 1)
+        for item in chunk.items:
+            try:
+                run = self.elements_of(item)
+            except Exception as error:
+                if runs:
+                    break
+                source.put_back(chunk, 1)
+                return self.fail(error, source.position)
+            if run is None:
+                break
+            runs.append(run)
+            if (total := total + len(run)) >= MAX_CHUNK:
+                break
+        source.put_back(chunk, len(runs) or 1)
+        if not runs:
+            return await self.open_inner(chunk.items[0], before)
+        mark, offset = chunk.mark, chunk.offset
+        self._emit_runs(runs, lambda done: mark(offset + done) if done else before(), True)
+
+    def is_plain_run(self, item: Any) -> bool:
+        return True
+
+    async def open_inner(self, item: Any, before: Position) -> None:
+        raise NotImplementedError
+
+    def _emit_runs(
+        self, runs: list[Sequence[Any]], after: Callable[[int], State], replay: bool
+    ) -> None:
+        """Emit the elements of `runs`. `after(k)` is the input's state once k have been read."""
+        ends, depth = list(itertools.accumulate(map(len, runs))), self.node.depth
+        replay, run = replay and self._replayable, self.context.run
+
+        def mark(count: int) -> State:
+            index = bisect.bisect_left(ends, count)
+            left = ends[index] - count
+            if left and replay and run.proofs_hold:
+                return {**after(index), depth: {"skip": len(runs[index]) - left}}
+            return {**after(index + 1), depth: {"rest": list(runs[index][-left:])} if left else {}}
+
+        skip, self._skip = self._skip, 0
+        self.emit(Chunk(columns.concatenate(runs), mark).part(skip, ends[-1]))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class FlatMap(Node):
+    """Turns (element, result) pairs from the map above into the elements of each result."""
+
+    as_node: Callable[[Any], Node]
+
+    def describe(self) -> str:
+        return "flatten"
+
+    def open(self, context: Context, state: State) -> Stage:
+        return FlatMapStage(self, context, state)
+
+    def over(self, element: Any) -> "FlatMap":
+        """Return this step, with its map, applied to one element."""
+        pairs = self.input
+        assert isinstance(pairs, Map)
+        alone = replace(pairs, inputs=(Items(data=[element], line=self.line),), concurrency=None)
+        return replace(self, inputs=(alone,))
+
+
+class FlatMapStage(UnbatchStage):
+    """A result that is not a list is run as a pipeline. A restore calls the function for it again."""
+
+    node: FlatMap
+
+    def __init__(self, node: FlatMap, context: Context, state: State) -> None:
+        super().__init__(node, context, state)
+        self._saved: dict[str, Any] = state.get(node.depth, {})
+        self._inner: Stage | None = None
+        self._can_reread = node.input.input.replayable
+
+    def is_plain_run(self, item: Any) -> bool:
+        return type(item[1]) in (list, tuple, range)
+
+    def elements_of(self, item: Any) -> Sequence[Any] | None:
+        return item[1] if self.is_plain_run(item) else None
+
+    async def produce(self, need: int) -> None:
+        if "element" in self._saved:
+            return await self._reopen(self._saved["element"])
+        if self._inner is None:
+            return await super().produce(need)
+        if (chunk := await self._inner.pull(need=need)) is None:
+            self._inner = None
+            return await self._inside.scope.close()
+        mark, outer = chunk.mark, self._outer
+        self.emit(Chunk(chunk.items, lambda count: outer(mark(count)), chunk.offset, chunk.failed))
+
+    async def _reopen(self, element: Any) -> None:
+        again = self.node.over(element).input.start(replace(self.context, inner=True, meters={}), {})
+        chunk = await again.pull()
+        assert chunk is not None
+        if chunk.failed:
+            self._saved = {}
+            return self.fail(chunk.items[0].error, self.input.position)
+        await self.open_inner(chunk.items[0], None)
+
+    async def open_inner(self, item: Any, before: Position | None) -> None:
+        (element, result), saved, self._saved = item, self._saved, {}
+        after, depth, run = self.input.position, self.node.depth, self.context.run
+        await move_to(THREAD)
+        try:
+            inner = self.node.as_node(result).rewritten(lambda node: node.bound())
+        except Exception as error:
+            return self.fail(error, after)
+        if "seeds" in saved:
+            inner = reseeded(inner, saved["seeds"])
+        seeds = unseeded_values(inner)
+
+        def outer(state: State) -> State:
+            own = {"inner": state, "seeds": seeds}
+            if before is not None and self._can_reread and run.proofs_hold:
+                return {**before(), depth: own}
+            return {**after(), depth: {**own, "element": element}}
+
+        self._outer = outer
+        self._inside = self.context.child(inner=True, meters={})
+        self._inner = inner.start(self._inside, saved.get("inner", {}))

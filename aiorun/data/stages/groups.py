@@ -1,0 +1,172 @@
+"""Stages that gather elements by position or by key."""
+
+import contextlib
+import itertools
+from collections import deque
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from aiorun.data.chunk import State
+from aiorun.data.run import Context
+from aiorun.data.stages.base import Cardinality, Node, Stage, count_of
+from aiorun.data.stages.holding import Held, Regrouping
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Window(Node):
+    size: int
+    shift: int
+    stride: int
+    drop_remainder: bool
+
+    def describe(self) -> str:
+        return f"window({self.size}, {self.shift}, {self.stride}, {self.drop_remainder})"
+
+    def open(self, context: Context, state: State) -> Stage:
+        return WindowStage(self, context, state)
+
+    @property
+    def span(self) -> int:
+        return (self.size - 1) * self.stride + 1
+
+    def cardinality(self) -> Cardinality:
+        least = self.span if self.drop_remainder else 1
+        return count_of(self.input.cardinality(), lambda n: max(0, (n - least) // self.shift + 1))
+
+
+class WindowStage(Regrouping):
+    node: Window
+
+    def __init__(self, node: Window, context: Context, state: State) -> None:
+        super().__init__(node, context, state)
+        self._held: deque[Held] = deque()
+        self._gap: int = self.holder.saved_extra or 0  # elements to drop before the next window
+
+    def accept(self, entry: Held) -> None:
+        if self._gap:
+            self._gap -= 1
+            self.holder.release(entry)
+            return
+        self._held.append(entry)
+        if len(self._held) == self.node.span:
+            self._advance()
+
+    def flush(self) -> bool:
+        if not self._held or self.node.drop_remainder:
+            return False
+        self._advance()
+        return True
+
+    def _advance(self) -> None:
+        held, node = self._held, self.node
+        window = [entry.value for entry in itertools.islice(held, 0, None, node.stride)]
+        self._gap = max(0, node.shift - len(held))
+        for _ in range(node.shift - self._gap):
+            self.holder.release(held.popleft())
+        self.give(window)
+
+    def extra(self) -> Any:
+        return self._gap
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Group(Node):
+    """Turns (element, key) pairs into (key, elements) pairs of `size_for(key)` elements."""
+
+    size_for: Callable[[Any], int]
+    drop_remainder: bool
+    label: str
+
+    def describe(self) -> str:
+        return self.label
+
+    def open(self, context: Context, state: State) -> Stage:
+        return GroupStage(self, context, state)
+
+
+class GroupStage(Regrouping):
+    node: Group
+
+    def __init__(self, node: Group, context: Context, state: State) -> None:
+        super().__init__(node, context, state)
+        self._groups: dict[Hashable, list[Held]] = {}
+        self._leftovers: list[Hashable] | None = None
+
+    def accept(self, entry: Held) -> None:
+        key = entry.value[1]
+        group = self._groups.setdefault(key, [])
+        group.append(entry)
+        if len(group) >= self.node.size_for(key):
+            self._give_group(key)
+
+    def flush(self) -> bool:
+        if self._leftovers is None:
+            self._leftovers = list(reversed(self._groups))
+            with contextlib.suppress(TypeError):  # keys with no order leave as they came
+                self._leftovers = sorted(self._leftovers, reverse=True)  # type: ignore[type-var]
+        if not self._leftovers or self.node.drop_remainder:
+            return False
+        self._give_group(self._leftovers.pop())
+        return True
+
+    def _give_group(self, key: Hashable) -> None:
+        pairs = self.holder.release_all(self._groups.pop(key))
+        self.give((key, [element for element, _ in pairs]))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Unique(Node):
+    """Turns (element, key) pairs into the first element with each key."""
+
+    def describe(self) -> str:
+        return "unique()"
+
+    def open(self, context: Context, state: State) -> Stage:
+        return UniqueStage(self, context, state)
+
+
+class UniqueStage(Stage):
+    def __init__(self, node: Unique, context: Context, state: State) -> None:
+        super().__init__(node, context, state)
+        self._input = node.input.start(context, state)
+        # Keys are only added, so the state at any earlier time is a prefix of these.
+        self._seen = dict.fromkeys(state.get(node.depth, ()))
+
+    async def produce(self, need: int) -> None:
+        if (chunk := await self._input.pull(1024)) is None:
+            return self.end()
+        seen, known = self._seen, len(self._seen)
+        if chunk.failed:
+            return self.emit(chunk.with_state(self.node.depth, lambda _: list(seen)[:known]))
+        items, indices = [], []
+        for index, (element, key) in enumerate(chunk.items):
+            if key not in seen:
+                seen[key] = None
+                items.append(element)
+                indices.append(index)
+        fresh = chunk.selected(items, indices)
+        self.emit(fresh.with_state(self.node.depth, lambda count: list(seen)[: known + count]))
+
+
+def content_key(value: Any) -> Hashable:
+    """Return a key that is equal for equal arrays, lists and dicts, which Python cannot hash."""
+    if isinstance(value, np.ndarray):
+        return ("array", value.dtype.str, value.shape, value.tobytes())
+    if isinstance(value, list | tuple):
+        return ("list" if isinstance(value, list) else "tuple", *map(content_key, value))
+    if isinstance(value, dict):
+        return ("dict", frozenset((key, content_key(part)) for key, part in value.items()))
+    return checked_key(value)
+
+
+def checked_key(key: Any) -> Hashable:
+    try:
+        hash(key)
+    except TypeError:
+        raise TypeError(
+            f"a {type(key).__name__} cannot be a key: return a number, a string or a tuple of them"
+        ) from None
+    return key  # type: ignore[no-any-return]

@@ -1,0 +1,235 @@
+"""Random-access sources, and the shuffles and slices of them that are computed, not buffered."""
+
+import glob
+import hashlib
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from aiorun.data.chunk import CHUNK_BYTES, MAX_CHUNK, Chunk, State
+from aiorun.data.columns import Columns
+from aiorun.data.elements import size_of
+from aiorun.data.places import THREAD, move_to
+from aiorun.data.randomness import Seed, permute
+from aiorun.data.run import Context
+from aiorun.data.stages.base import Cardinality, Node, Source, Stage
+from aiorun.errors import InvalidArgumentError
+
+Indices = range | np.ndarray
+
+
+class RandomAccess(Node):
+    """A step that can give any of its elements. In a chain of these, only the last is opened."""
+
+    @property
+    def length(self) -> int:
+        raise NotImplementedError
+
+    def read(self, indices: Indices, epoch: int) -> Sequence[Any]:
+        raise NotImplementedError
+
+    @property
+    def instant(self) -> bool:
+        """Whether reading a run of elements is quick enough for the loop."""
+        return False
+
+    def open(self, context: Context, state: State) -> Stage:
+        return Reader(self, context, state)
+
+    def cardinality(self) -> Cardinality:
+        return self.length
+
+    @property
+    def replayable(self) -> bool:
+        return True
+
+    def reindexed(self, reorder: Callable[[Node], Node]) -> Node:
+        return reorder(self)
+
+
+class Reader(Source):
+    node: RandomAccess
+
+    def __init__(self, node: RandomAccess, context: Context, state: State) -> None:
+        super().__init__(node, context, state)
+        self._next: int = state.get(node.depth, 0)
+        self._size = 8
+
+    async def produce(self, need: int) -> None:
+        node, start = self.node, self._next
+        if not node.instant:
+            await move_to(THREAD)
+        if start >= node.length:
+            return self.end()
+        items = node.read(range(start, min(start + self._size, node.length)), self.context.epoch)
+        self._next += len(items)
+        self._size = max(1, min(MAX_CHUNK, CHUNK_BYTES * len(items) // (size_of(items) or 1)))
+        self.emit(Chunk(items, lambda count: {node.depth: count}, start))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Items(RandomAccess):
+    """A list, a range or columns of arrays."""
+
+    data: Sequence[Any]
+    name: str = "from_iterable"
+
+    def describe(self) -> str:
+        return repr(self.data) if self.name == "range" else f"{self.name}({self.length} elements)"
+
+    @property
+    def length(self) -> int:
+        return len(self.data)
+
+    @property
+    def instant(self) -> bool:
+        return True
+
+    def read(self, indices: Indices, epoch: int) -> Sequence[Any]:
+        return _pick(self.data, indices)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Counter(Node):
+    first: int
+    step: int
+
+    def describe(self) -> str:
+        return f"counter({self.first}, {self.step})"
+
+    def open(self, context: Context, state: State) -> Stage:
+        return CounterStage(self, context, state)
+
+    def cardinality(self) -> Cardinality:
+        return math.inf
+
+    @property
+    def replayable(self) -> bool:
+        return True
+
+
+class CounterStage(Source):
+    node: Counter
+
+    def __init__(self, node: Counter, context: Context, state: State) -> None:
+        super().__init__(node, context, state)
+        self._next: int = state.get(0, 0)
+
+    async def produce(self, need: int) -> None:
+        first, step = self.node.first + self._next * self.node.step, self.node.step
+        items = range(first, first + MAX_CHUNK * step, step)
+        self.emit(Chunk(items, lambda count: {0: count}, self._next))
+        self._next += MAX_CHUNK
+
+
+class Listing:
+    """The files that match some patterns. They are listed once, when first needed."""
+
+    def __init__(self, patterns: list[str]) -> None:
+        self._patterns = patterns
+        for pattern in patterns:
+            if next(_matches(pattern), None) is None:
+                raise InvalidArgumentError(
+                    f"no file matches {pattern!r}: check the path (the current folder is "
+                    f"{os.getcwd()}), and write **/ to look in subfolders"
+                )
+
+    @cached_property
+    def paths(self) -> list[str]:
+        found = [path for pattern in self._patterns for path in sorted(_matches(pattern))]
+        return list(dict.fromkeys(found))
+
+
+def _matches(pattern: str) -> Iterator[str]:
+    if os.path.isdir(pattern):
+        pattern = os.path.join(glob.escape(pattern), "**")
+    elif os.path.isfile(pattern):
+        pattern = glob.escape(pattern)
+    return filter(os.path.isfile, glob.iglob(pattern, recursive=True))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Files(RandomAccess):
+    listing: Listing
+
+    def describe(self) -> str:
+        return "list_files()"
+
+    def identify(self) -> str:
+        # Names alone, so that a job can resume after its folder has moved.
+        names = b"/".join(os.fsencode(os.path.basename(path)) for path in self.listing.paths)
+        return f"list_files({self.length} files, names {hashlib.sha256(names).hexdigest()[:8]})"
+
+    @property
+    def length(self) -> int:
+        return len(self.listing.paths)
+
+    def read(self, indices: Indices, epoch: int) -> Sequence[Any]:
+        return _pick(self.listing.paths, indices)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Permuted(RandomAccess):
+    inputs: tuple[RandomAccess]
+    seed: Seed
+    purpose: str = "shuffle"
+
+    def describe(self) -> str:
+        return f"{self.purpose}({self.seed})"
+
+    @property
+    def length(self) -> int:
+        return self.inputs[0].length
+
+    def read(self, indices: Indices, epoch: int) -> Sequence[Any]:
+        key = self.seed.key(self.purpose, epoch)
+        return self.inputs[0].read(permute(key, self.length, _as_array(indices)), epoch)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Sliced(RandomAccess):
+    """The elements that `choose` keeps of the range of its input's indices."""
+
+    inputs: tuple[RandomAccess]
+    choose: Callable[[range], range]
+    label: str
+
+    def describe(self) -> str:
+        return self.label
+
+    @cached_property
+    def _chosen(self) -> range:
+        return self.choose(range(self.inputs[0].length))
+
+    @property
+    def length(self) -> int:
+        return len(self._chosen)
+
+    @property
+    def instant(self) -> bool:
+        return self.inputs[0].instant
+
+    def read(self, indices: Indices, epoch: int) -> Sequence[Any]:
+        chosen = self._chosen
+        if isinstance(indices, range):
+            return self.inputs[0].read(chosen[indices.start : indices.stop : indices.step], epoch)
+        return self.inputs[0].read(chosen.start + indices * chosen.step, epoch)
+
+
+def _as_array(indices: Indices) -> np.ndarray:
+    if isinstance(indices, range):
+        return np.arange(indices.start, indices.stop, indices.step)
+    return indices
+
+
+def _pick(data: Sequence[Any], indices: Indices) -> Sequence[Any]:
+    if isinstance(indices, range):
+        return data[indices.start : indices.stop : indices.step]
+    if isinstance(data, Columns):
+        return data.gather(indices)
+    return [data[index] for index in indices.tolist()]

@@ -1,0 +1,154 @@
+"""Taking turns among the pipelines that a function makes of each element."""
+
+import asyncio
+from collections import deque
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from aiorun.data.chunk import Chunk, Position, State
+from aiorun.data.run import Context
+from aiorun.data.stages.base import Node, Stage
+from aiorun.data.stages.flatten import FlatMap
+from aiorun.data.stages.holding import Held, Holder, Moment
+from aiorun.data.stages.read_ahead import Prefetch, PrefetchStage
+
+_STEP = 512  # elements passed on in one go
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Interleave(Node):
+    each: FlatMap  # what to run on an element
+    cycle_length: int
+    block_length: int
+    concurrency: int | None
+
+    def describe(self) -> str:
+        return f"{self.each.input.describe()[:-1]}, {self.cycle_length}, {self.block_length})"
+
+    def open(self, context: Context, state: State) -> Stage:
+        return InterleaveStage(self, context, state)
+
+    @property
+    def lazy(self) -> bool:
+        return self.input.lazy or (self.concurrency is None and self.each.input.lazy)
+
+    def bound(self) -> Node:
+        return replace(self, each=self.each.with_input(self.each.input.bound()))  # type: ignore[arg-type]
+
+
+class Strand(NamedTuple):
+    """An input element, and its running pipeline."""
+
+    entry: Held
+    stage: Stage
+    context: Context
+
+
+class InterleaveStage(Stage):
+    node: Interleave
+
+    def __init__(self, node: Interleave, context: Context, state: State) -> None:
+        super().__init__(node, context, state)
+        self._holder = Holder(node.input, node.depth, context, state)
+        self._slots: list[Strand | None] = [None] * node.cycle_length
+        self._upcoming: deque[Strand] = deque()  # started early, for the next empty slots
+        self._turn, self._given = self._holder.saved_extra or (0, 0)
+        self._positions: dict[int, tuple[int, Position]] = {}  # by ordinal: the slot, and how far
+        self._turns = asyncio.Semaphore(node.concurrency) if node.concurrency else None
+        self._input_ended = False
+
+    async def produce(self, need: int) -> None:
+        if self._holder.must_restore:
+            await self._restore()
+        strand = self._slots[self._turn]
+        if strand is None:
+            await self._fill_slot()
+        elif await strand.stage.fill():
+            self._pass_on(strand.stage.failing)
+        else:
+            self._slots[self._turn] = None
+            del self._positions[strand.entry.ordinal]
+            self._holder.release(strand.entry)
+            self._next_turn()
+            await strand.context.scope.close()
+
+    async def _restore(self) -> None:
+        for entry in await self._holder.restore():
+            slot, state = entry.tag or (None, {})
+            strand = await self._start(entry, state)
+            if slot is None:
+                self._upcoming.append(strand)
+            else:
+                self._seat(strand, slot)
+
+    async def _start(self, entry: Held, state: State) -> Strand:
+        context = self.context.child(inner=True, meters={})
+        node: Node = self.node.each.over(entry.value)
+        if self._turns is not None:
+            node = Prefetch(inputs=(node,), depth=node.depth, line=self.node.line)
+        stage = node.start(context, state)
+        if isinstance(stage, PrefetchStage):
+            stage.turns = self._turns
+            await stage.start()
+        return Strand(entry, stage, context)
+
+    def _seat(self, strand: Strand, slot: int) -> None:
+        self._slots[slot] = strand
+        self._positions[strand.entry.ordinal] = (slot, strand.stage.position)
+
+    async def _fill_slot(self) -> None:
+        holder, source = self._holder, self._holder.input
+        if not self._upcoming:
+            if self._input_ended or not await source.fill():
+                self._input_ended = True
+                holder.input_ended()
+                return self._next_turn() if any(self._slots) else self.end()
+            if source.failing:
+                holder.skip(failure := source.take())
+                return self.emit(self._chunk(failure.items, [self._moment()], failed=True))
+            self._upcoming.append(await self._start(*holder.hold(source.take(1)), {}))
+        self._seat(self._upcoming.popleft(), self._turn)
+        while len(self._upcoming) < (self.node.concurrency or 0) and await self._more_is_ready():
+            self._upcoming.append(await self._start(*holder.hold(source.take(1)), {}))
+
+    async def _more_is_ready(self) -> bool:
+        source = self._holder.input
+        # Waiting on any other kind of input could hold up elements that are ready.
+        ready = source.available or (self.node.input.replayable and await source.fill())
+        return bool(ready) and not source.failing
+
+    def _pass_on(self, failing: bool) -> None:
+        items: list[Any] = []
+        moments = []
+        while len(items) < (1 if failing else _STEP) and (strand := self._slots[self._turn]):
+            stage = strand.stage
+            if not stage.available or stage.failing != failing:
+                break
+            items += stage.take(1).items
+            self._positions[strand.entry.ordinal] = (self._turn, stage.position)
+            self._given += not failing
+            if self._given == self.node.block_length:
+                self._next_turn()
+                self._skip_empty_slots()
+            moments.append(self._moment())
+        self.emit(self._chunk(items, moments, failing))
+
+    def _next_turn(self) -> None:
+        self._turn, self._given = (self._turn + 1) % self.node.cycle_length, 0
+
+    def _skip_empty_slots(self) -> None:
+        while self._input_ended and self._slots[self._turn] is None:
+            self._next_turn()
+
+    def _moment(self) -> tuple[Moment, dict[int, tuple[int, Position]]]:
+        return self._holder.moment((self._turn, self._given)), self._positions.copy()
+
+    def _chunk(self, items: Any, moments: list[Any], failed: bool) -> Chunk:
+        holder = self._holder
+
+        def mark(count: int) -> State:
+            moment, positions = moments[count - 1]
+            tags = {ordinal: (slot, position()) for ordinal, (slot, position) in positions.items()}
+            return holder.state(moment, tags)
+
+        return Chunk(items, mark, failed=failed)

@@ -1,0 +1,268 @@
+"""Stages that work ahead of their consumer, into a buffer that the memory budget bounds."""
+
+import asyncio
+import weakref
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from aiorun.config import AUTO, Auto
+from aiorun.data.chunk import CHUNK_BYTES, MAX_CHUNK, Chunk, State, join
+from aiorun.data.elements import size_of
+from aiorun.data.places import ANYWHERE, LOOP, Journey, drive, move_to
+from aiorun.data.run import Context
+from aiorun.data.stages.base import Cardinality, Node, Stage
+from aiorun.data.signal import Signal
+from aiorun.errors import FailedPreconditionError
+from aiorun.runtime import Runtime
+
+_AUTO_BYTES = 16 << 20  # an automatic buffer stops growing at this size
+
+_buffers = weakref.WeakKeyDictionary[Runtime, weakref.WeakSet["ReadAhead"]]()
+
+
+class Slot:
+    """A place in the buffer, for what comes of one chunk of input."""
+
+    __slots__ = ("chunks", "count", "nbytes")
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self.chunks: list[Chunk] | None = None
+        self.nbytes = 0
+
+
+class ReadAhead(Stage):
+    """The buffer between a stage's own tasks and its consumer.
+
+    The two sides may be on different threads. Each counter has one writer, so there is no lock.
+    """
+
+    def __init__(self, node: Node, context: Context, state: State, allowed: bool) -> None:
+        super().__init__(node, context, state)
+        self.started = False
+        self.slots: deque[Slot] = deque()
+        self.room = Signal()
+        self.exhausted = False  # no more slots will be added
+        self._allowed = allowed  # the user asked for read-ahead, so effects above need not wait
+        self._filled = Signal()
+        self._waiting = False
+        self._broken: Exception | None = None
+        self._added = self._removed = 0
+        self._bytes_added = self._bytes_removed = 0
+        self._sharers: weakref.WeakSet[ReadAhead] = weakref.WeakSet()
+
+    def begin(self) -> None:
+        """Start the first task. This runs on the loop."""
+        raise NotImplementedError
+
+    def handful(self, need: int) -> int:
+        """Return how many elements to hand over at once, at most."""
+        return MAX_CHUNK
+
+    def starved(self) -> None:
+        """Take note that the consumer has found the buffer empty."""
+
+    async def start(self) -> None:
+        await move_to(LOOP)
+        self.started = True
+        self._sharers = _buffers.setdefault(self.context.run.runtime, self._sharers)
+        self._sharers.add(self)
+        self.context.scope.on_close(self._release)
+        self.begin()
+
+    async def _release(self) -> None:
+        self._sharers.discard(self)
+        self.slots.clear()
+        self.meter.buffered_bytes = 0
+
+    def spawn(self, work: Callable[[], Journey[None]]) -> None:
+        self.context.scope.spawn(self._supervise, work)
+
+    async def _supervise(self, work: Callable[[], Journey[None]]) -> None:
+        speculators = self.context.run.speculators
+        if self._allowed:
+            speculators.set(())
+        elif self._is_wanted not in speculators.get():
+            speculators.set((*speculators.get(), self._is_wanted))
+        try:
+            await drive(work)
+        except Exception as error:
+            self._broken = error
+        except asyncio.CancelledError:
+            self._broken = FailedPreconditionError("the iterator's tasks were cancelled")
+            raise
+        finally:
+            if self._broken is not None:
+                self._filled.notify()
+
+    def _is_wanted(self) -> bool:
+        return self._waiting and not self.slots
+
+    @property
+    def buffered(self) -> int:
+        return self._added - self._removed
+
+    @property
+    def buffered_bytes(self) -> int:
+        return self._bytes_added - self._bytes_removed
+
+    def within_budget(self, coming: float = 0) -> bool:
+        """Whether `coming` more bytes fit this buffer's share. An empty one always has room."""
+        share = self.context.run.runtime.memory_budget / (len(self._sharers) or 1)
+        return not self.slots or self.buffered_bytes + coming < share
+
+    def publish(self, slot: Slot, chunks: list[Chunk], nbytes: int) -> None:
+        """Fill `slot`, which the caller has put in `slots`, or is about to."""
+        slot.nbytes = nbytes
+        self._added += slot.count
+        self._bytes_added += nbytes
+        self.meter.buffered_bytes = self.buffered_bytes
+        slot.chunks = chunks
+
+    def announce(self) -> None:
+        if self._waiting and self._has_news():
+            self._filled.notify()
+
+    def _has_news(self) -> bool:
+        exhausted = self.exhausted  # read first: the last slot is added before this is set
+        if self.slots and self.slots[0].chunks is not None:
+            return True
+        return self._broken is not None or (exhausted and not self.slots)
+
+    async def produce(self, need: int) -> None:
+        if not self.started:
+            await self.start()
+        if not self._has_news():
+            await move_to(LOOP)
+            self.starved()
+            self._waiting = True
+            self.context.run.demand.notify()
+            try:
+                await self._filled.until(self._has_news)
+            finally:
+                self._waiting = False
+        if self.slots and self.slots[0].chunks is not None:
+            self._hand_over(self.handful(need))
+        elif self._broken is not None:
+            raise self._broken
+        else:
+            self.end()
+
+    def _hand_over(self, limit: int) -> None:
+        slots, values = self.slots, list[Chunk]()
+        count = nbytes = 0
+        while slots and (chunks := slots[0].chunks) is not None:
+            if count and (count + slots[0].count > limit or nbytes + slots[0].nbytes > CHUNK_BYTES):
+                break
+            slot = slots.popleft()
+            count += slot.count
+            nbytes += slot.nbytes
+            for chunk in chunks:
+                if not chunk.failed:
+                    values.append(chunk)
+                    continue
+                if values:
+                    self.emit(join(values))
+                    values = []
+                self.emit(chunk)
+        if values:
+            self.emit(join(values))
+        self._removed += count
+        self._bytes_removed += nbytes
+        self.meter.buffered_bytes = self.buffered_bytes
+        self.room.notify()
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Prefetch(Node):
+    """Reads up to `size` elements ahead. One that the optimizer `injected` never runs an effect."""
+
+    size: int | Auto = AUTO
+    injected: bool = False
+    gathers: bool = False  # it feeds a parallel map, which takes all that is ready
+
+    def describe(self) -> str:
+        return "prefetch (added)" if self.injected else f"prefetch({self.size})"
+
+    def identify(self) -> str:
+        return ""
+
+    def open(self, context: Context, state: State) -> Stage:
+        if not self.size:
+            return self.input.start(context, state)
+        return PrefetchStage(self, context, state, self.input.start(context.reading_ahead(), state))
+
+    @property
+    def is_noop(self) -> bool:
+        return not self.size
+
+    def cardinality(self) -> Cardinality:
+        return self.input.cardinality()
+
+    @property
+    def lazy(self) -> bool:
+        return not self.size and self.input.lazy
+
+    @property
+    def replayable(self) -> bool:
+        return self.input.replayable
+
+    def reindexed(self, reorder: Callable[[Node], Node]) -> Node | None:
+        return self.with_input(self.input.reindexed(reorder))
+
+
+class PrefetchStage(ReadAhead):
+    node: Prefetch
+
+    def __init__(self, node: Prefetch, context: Context, state: State, source: Stage) -> None:
+        super().__init__(node, context, state, allowed=not node.injected)
+        self.size = node.size
+        self.turns: asyncio.Semaphore | None = None  # shared by buffers that limit their pulls
+        self._input = source
+        self._depth = 2  # in chunks, if the size is automatic
+        self._was_full = False
+
+    def begin(self) -> None:
+        self.spawn(self._feed)
+
+    def handful(self, need: int) -> int:
+        # What is handed over makes room, so a large handful would stretch the user's limit.
+        return MAX_CHUNK if self.size is AUTO or self.node.gathers else max(need, self.size // 8)
+
+    def starved(self) -> None:
+        # Full and then empty: the pace is uneven, and a deeper buffer would smooth it.
+        if self._was_full and not self.node.injected:
+            self._depth = min(2 * self._depth, MAX_CHUNK)
+        self._was_full = False
+
+    def _has_room(self) -> bool:
+        if self.size is AUTO:
+            deep = len(self.slots) >= 2 and self.buffered_bytes >= _AUTO_BYTES
+            return len(self.slots) < self._depth and not deep and self.within_budget()
+        return self.buffered < self.size and self.within_budget()
+
+    async def _feed(self) -> None:
+        while not self.exhausted:
+            if not self._has_room():
+                self._was_full = True
+                await move_to(LOOP)
+                await self.room.until(self._has_room)
+            limit = MAX_CHUNK if self.size is AUTO else max(1, self.size - self.buffered)
+            if (chunk := await self._pull(limit)) is None:
+                self.exhausted = True
+            else:
+                slot = Slot(len(chunk.items))
+                self.publish(slot, [chunk], size_of(chunk.items))
+                self.slots.append(slot)
+            self.announce()
+            await move_to(ANYWHERE)
+
+    async def _pull(self, limit: int) -> Chunk | None:
+        if self.turns is None:
+            return await self._input.pull(limit)
+        await move_to(LOOP)
+        async with self.turns:
+            chunk = await self._input.pull(limit)
+            await move_to(LOOP)
+        return chunk
