@@ -52,7 +52,9 @@ def mapped(
     declared = Effect.PURE if pure else Effect.CONCURRENT if concurrency else Effect.ORDERED
     if isinstance(fn, Op) and on != "auto" and on != fn.on and fn.has_policy:
         fn_on = f"@op(on={on!r})"
-        raise InvalidArgumentError(f"{fn.name} has limits or retries, so write {fn_on} on it instead")
+        raise InvalidArgumentError(
+            f"{fn.name} has limits or retries, so write {fn_on} on it instead"
+        )
     step = Step.of(fn, kind, verb, node.depth + 1, declared, check=check)
     if isinstance(fn, Op) and on == "auto":
         on = fn.on
@@ -145,7 +147,9 @@ def bucketed(
         )
     pairs = mapped(node, length, "pair", "length", check=partial(bisect.bisect_right, limits))
     label = f"bucket_by_sequence_length({limits}, {sizes}, {drop_remainder})"
-    groups = then(pairs, Group, size_for=sizes.__getitem__, drop_remainder=drop_remainder, label=label)
+    groups = then(
+        pairs, Group, size_for=sizes.__getitem__, drop_remainder=drop_remainder, label=label
+    )
     return own_map(groups, lambda group: collate(group[1]), "pad")
 
 
@@ -229,7 +233,9 @@ def split(node: Node, fractions: Sequence[float], seed: int | None) -> list[Node
             "overlap: split first"
         )
     if node.one_shot:
-        raise InvalidArgumentError("each part reads the whole input, but an iterator is used up once")
+        raise InvalidArgumentError(
+            "each part reads the whole input, but an iterator is used up once"
+        )
     edges = list(itertools.pairwise([0.0, *itertools.accumulate(shares[:-1]), 1.0]))
     fixed = Seed.of(seed or 0, reshuffle=False)
     ordered = node if seed is None else _permuted(node, fixed, "split")

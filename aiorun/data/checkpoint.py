@@ -53,7 +53,9 @@ class Checkpoint:
 
 
 def _identity(node: Node) -> list[str]:
-    return [line for each in node.walk() if not each.is_noop for line in each.identify().splitlines()]
+    return [
+        line for each in node.walk() if not each.is_noop for line in each.identify().splitlines()
+    ]
 
 
 def check_saveable(node: Node) -> None:

@@ -66,7 +66,9 @@ def _pad(column: list[Any], options: tuple[Any, Any]) -> Any:
     if len(ranks := {array.ndim for array in arrays}) > 1:
         raise InvalidArgumentError(f"cannot pad arrays that have {sorted(ranks)} axes to one shape")
     needed = [max(sizes) for sizes in zip(*(array.shape for array in arrays), strict=True)]
-    wanted = [None] * len(needed) if shape is None else [shape] if np.isscalar(shape) else shape
+    wanted: Any = (
+        [None] * len(needed) if shape is None else [shape] if np.isscalar(shape) else shape
+    )
     if len(wanted) != len(needed) or any(
         size is not None and size < need for size, need in zip(wanted, needed, strict=True)
     ):
@@ -79,12 +81,15 @@ def _pad(column: list[Any], options: tuple[Any, Any]) -> Any:
     typed = [a for a, item in zip(arrays, column, strict=True) if a.size or item is a] or arrays
     dtype = np.result_type(*{array.dtype for array in typed})
     if value is not None:
-        dtype = np.result_type(dtype, np.asarray(value) if isinstance(value, str | bytes) else value)
+        dtype = np.result_type(
+            dtype, np.asarray(value) if isinstance(value, str | bytes) else value
+        )
     batch = np.zeros((len(arrays), *sizes), dtype)
     if value is not None:
         batch[...] = value
     for index, array in enumerate(arrays):
-        batch[(index, *map(slice, array.shape))] = array
+        corner: Any = (index, *map(slice, array.shape))
+        batch[corner] = array
     return batch
 
 
@@ -131,7 +136,7 @@ def unstack(batch: Any) -> Sequence[Any]:
     """Return the elements of `batch`."""
     columns = leaves(batch)
     for column in columns:
-        if not (isinstance(column, list | range) or getattr(column, "ndim", 0)):
+        if not isinstance(column, list | range) and getattr(column, "ndim", 0) == 0:
             raise InvalidArgumentError(
                 f"cannot unbatch a {type(column).__name__}: a batch is a list or an array, "
                 "or a tuple or dict of them"

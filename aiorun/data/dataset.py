@@ -102,10 +102,11 @@ class Dataset(Pipeline, Generic[T]):
     @staticmethod
     def zip(*datasets: Any, **named: "Dataset[Any]") -> "Dataset[Any]":
         """Tuples of one element from each dataset, or dicts for named ones, up to the shortest."""
-        if len(datasets) == 1 and isinstance(datasets[0], dict):
-            datasets, named = (), datasets[0] | named
-        elif len(datasets) == 1 and isinstance(datasets[0], tuple | list):
-            datasets = tuple(datasets[0])
+        only = datasets[0] if len(datasets) == 1 else None
+        if isinstance(only, dict):
+            datasets, named = (), only | named
+        elif isinstance(only, tuple | list):
+            datasets = tuple(only)
         if bool(datasets) == bool(named):
             raise InvalidArgumentError("zip takes datasets either by position or by name")
         shape = dict.fromkeys(named) or (None,) * len(datasets)
@@ -263,7 +264,9 @@ class Dataset(Pipeline, Generic[T]):
         longest. For tuples and dicts, both options may follow the element's structure.
         """
         collate = partial(pad, shapes=padded_shapes, values=padding_values)
-        return Dataset(building.batched(self.node, size, collate, drop_remainder, None, "padded_batch"))
+        return Dataset(
+            building.batched(self.node, size, collate, drop_remainder, None, "padded_batch")
+        )
 
     def bucket_by_sequence_length(
         self,

@@ -73,7 +73,9 @@ class Iterator(Generic[T]):
         if old := self._bind(dataset, epoch, saved):
             await old.aclose()
 
-    def _bind(self, dataset: Pipeline, epoch: int | None, saved: Checkpoint | None) -> Stream | None:
+    def _bind(
+        self, dataset: Pipeline, epoch: int | None, saved: Checkpoint | None
+    ) -> Stream | None:
         """Switch to a new stream, and return the old one, which has begun to close."""
         if self._closed:
             raise FailedPreconditionError("this iterator is closed")
@@ -175,7 +177,9 @@ class Iterator(Generic[T]):
         """
         stream = await self._bound_stream()
         await stream.settled()
-        return await current_runtime().run_blocking(stream.checkpoint().encode, stream.pipeline.node)
+        return await current_runtime().run_blocking(
+            stream.checkpoint().encode, stream.pipeline.node
+        )
 
     async def restore(self, state: bytes) -> None:
         """Go on from what `save` returned. A state that is refused leaves the iterator as it was.
@@ -268,11 +272,15 @@ async def get_next(iterator: Iterator[T]) -> T:
 _GET_NEXT: Op[..., Any] = Op(get_next)
 
 
-def iterate(dataset: Pipeline, epoch: int | None, state: bytes | None, need: int = 1) -> Iterator[Any]:
+def iterate(
+    dataset: Pipeline, epoch: int | None, state: bytes | None, need: int = 1
+) -> Iterator[Any]:
     """Return a new iterator, whose consumer is sure to take `need` elements at a time."""
     _check_start(dataset, epoch, state)
     iterator: Iterator[Any] = Iterator()
-    iterator._bind(dataset, epoch, None if state is None else Checkpoint.decode(state, dataset.node))
+    iterator._bind(
+        dataset, epoch, None if state is None else Checkpoint.decode(state, dataset.node)
+    )
     iterator._bound_stream_blocking().need = need
     return iterator
 

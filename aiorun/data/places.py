@@ -9,9 +9,10 @@ Away from the loop, a coroutine may await only `move_to` and coroutines that obe
 """
 
 import asyncio
+import contextlib
 import time
 import types
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import Awaitable, Callable, Coroutine, Generator
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -42,19 +43,30 @@ class Place:
 class Thread(Place):
     """Any of the runtime's blocking threads."""
 
+    def call(self, fn: Callable[[Any], T], argument: Any) -> Awaitable[T]:
+        return current_runtime().run_blocking(fn, argument)
+
     async def host(self, journey: Journey[T]) -> Place | Finished[T]:
-        return await current_runtime().run_blocking(self._advance, journey)
+        try:
+            return await self.call(self._advance, journey)
+        except BaseException:
+            with contextlib.suppress(ValueError):  # it is running, so its thread will close it
+                journey.close()
+            raise
 
     def _advance(self, journey: Journey[T]) -> Place | Finished[T]:
         until = time.perf_counter() + TIME_SLICE
         try:
-            while (place := journey.send(None)) in (self, THREAD, ANYWHERE):
-                if time.perf_counter() > until:
-                    break
+            while True:
+                place: Place = journey.send(None)
                 check_cancelled()
+                if place not in (self, THREAD, ANYWHERE) or time.perf_counter() > until:
+                    return place
         except StopIteration as stop:
             return Finished(stop.value)
-        return place  # type: ignore[no-any-return]
+        except asyncio.CancelledError:
+            journey.close()
+            raise
 
 
 class OwnThread(Thread):
@@ -65,10 +77,10 @@ class OwnThread(Thread):
         self.used = False
         self.abandoned = False  # a cancelled journey may still be running here
 
-    async def host(self, journey: Journey[T]) -> Place | Finished[T]:
+    async def call(self, fn: Callable[[Any], T], argument: Any) -> T:
         self.used = True
         try:
-            return await self.worker.run(self._advance, journey)
+            return await self.worker.run(fn, argument)
         except asyncio.CancelledError:
             self.abandoned = True
             raise
@@ -121,6 +133,17 @@ def move_to(place: Place) -> Generator[Place, None, None]:
     yield place
 
 
+async def on_loop(awaitable: Awaitable[T]) -> T:
+    """Await what the user's code has returned, wherever that ran."""
+    try:
+        await move_to(LOOP)
+    except BaseException:
+        if isinstance(awaitable, types.CoroutineType):
+            awaitable.close()
+        raise
+    return await awaitable
+
+
 async def drive(start: Callable[..., Journey[T]], *args: Any) -> T:
     """Run `start(*args)` from the loop."""
     return await carry(start(*args), DRIVER)
@@ -141,12 +164,12 @@ async def carry(journey: Journey[T], step: Place | Finished[T]) -> T:
     return step.value
 
 
-def drive_blocking(journey: Journey[T], on_loop: Callable[..., Any]) -> T:
-    """Run `journey` on this thread. `on_loop(fn, *args)` awaits a call on the loop, and blocks."""
+def drive_blocking(journey: Journey[T], wait_for: Callable[..., Any]) -> T:
+    """Run `journey` on this thread. `wait_for(fn, *args)` blocks while the loop awaits a call."""
     step: Place | Finished[T] = ANYWHERE
     while isinstance(step, Place):
         here = step is ANYWHERE or isinstance(step, Thread)
-        step = set_off(journey) if here else on_loop(step.host, journey)
+        step = set_off(journey) if here else wait_for(step.host, journey)
     return step.value
 
 

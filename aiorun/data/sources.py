@@ -4,7 +4,15 @@ import asyncio
 import os
 import queue
 from collections import deque
-from collections.abc import AsyncIterable, Iterable, Mapping, MappingView, Sequence
+from collections.abc import (
+    AsyncIterable,
+    ItemsView,
+    Iterable,
+    KeysView,
+    Mapping,
+    Sequence,
+    ValuesView,
+)
 from typing import Any
 
 import numpy as np
@@ -28,8 +36,10 @@ def from_iterable(items: Any, owned: bool = False) -> Node:
         return Iterated(source=items, owned=owned)
     if isinstance(items, range):
         return Items(data=items)
-    if isinstance(items, list | tuple | str | bytes | deque | dict | MappingView):
-        return Items(data=list(items))  # type: ignore[call-overload]
+    if isinstance(
+        items, list | tuple | str | bytes | deque | dict | KeysView | ValuesView | ItemsView
+    ):
+        return Items(data=list(items))
     if isinstance(items, np.ndarray) or hasattr(items, "__dlpack__"):
         return from_arrays(items)
     if _has_random_access(items):
@@ -42,7 +52,9 @@ def from_iterable(items: Any, owned: bool = False) -> Node:
 
 def _has_random_access(items: Any) -> bool:
     """Whether `items[i]` is its i-th element, as in a PyTorch or Hugging Face dataset."""
-    if isinstance(items, Mapping) or not (hasattr(items, "__getitem__") and hasattr(items, "__len__")):
+    if isinstance(items, Mapping) or not (
+        hasattr(items, "__getitem__") and hasattr(items, "__len__")
+    ):
         return False
     iterates_otherwise = isinstance(items, Iterable | AsyncIterable)
     return isinstance(items, Sequence) or hasattr(items, "__getitems__") or not iterates_otherwise

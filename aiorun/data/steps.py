@@ -13,7 +13,7 @@ from aiorun.arguments import check_callable
 from aiorun.cancellation import check_cancelled
 from aiorun.config import Effect
 from aiorun.data.columns import Columns, leaves, pack
-from aiorun.data.places import LOOP, Finished, Place, move_to, set_off
+from aiorun.data.places import LOOP, Finished, Place, move_to, on_loop, set_off
 from aiorun.data.stages.base import check_own
 from aiorun.errors import InvalidArgumentError, name_of, user_line
 from aiorun.functions.op import Op
@@ -24,7 +24,7 @@ from aiorun.graph.purity import Proof, all_immutable, all_plain, bind, prove
 Kind = Literal["map", "filter", "pair", "random"]
 
 _IDENTITY = (lambda x: x).__code__.co_code
-_LEAST_TO_VECTORIZE = 4
+_LEAST_TO_VECTORIZE = 16
 _REFUSALS_TO_STOP_PACKING = 3
 
 
@@ -103,7 +103,7 @@ class Step:
             return True
         if type(items) is Columns:
             return not mutates and all_plain(leaves(items.tree))
-        return (all_immutable if mutates else all_plain)(items)  # type: ignore[arg-type]
+        return (all_immutable if mutates else all_plain)(items)
 
 
 class Outcome(NamedTuple):
@@ -166,7 +166,9 @@ class Kernel:
         for index, (kind, fn, check, is_async) in enumerate(self._steps):
             results = None if careful else self._try_whole(index, items)
             if results is None:
-                results, failures = await _call_each(fn, items, is_async, home, careful, check or keep)
+                results, failures = await _call_each(
+                    fn, items, is_async, home, careful, check or keep
+                )
                 if failures:
                     errors += [(sources[at], index, error) for at, error in failures.items()]
                     if careful:
@@ -236,8 +238,7 @@ async def _call_each(
                 result = await result
             elif type(result) is CoroutineType:  # such as `lambda url: fetch(url)`
                 countdown = -1
-                await move_to(LOOP)
-                result = await result
+                result = await on_loop(result)
             results.append(result if check is None else check(result))
         except BaseException as error:
             check_own(error)

@@ -22,7 +22,12 @@ class Tuner:
     """
 
     def __init__(
-        self, runtime: Runtime, on: Device, concurrency: int | Auto | None, pure: bool, movable: bool
+        self,
+        runtime: Runtime,
+        on: Device,
+        concurrency: int | Auto | None,
+        pure: bool,
+        movable: bool,
     ) -> None:
         self.placement = Placement(runtime.inter_op_threads, runtime.process_count)
         self.device = "thread" if on == "auto" else on

@@ -110,7 +110,7 @@ class Node:
         return self
 
     def reindexed(self, reorder: Callable[["Node"], "Node"]) -> "Node | None":
-        """Return this pipeline with `reorder` applied to its random-access source, if it has one."""
+        """Return this pipeline with `reorder` applied to its source, if that has random access."""
         return None
 
     def with_input(self, node: "Node | None") -> "Node | None":
@@ -132,7 +132,9 @@ class Node:
         return Failure(noted(error, self.describe(), position, self.line))
 
     def cannot_save(self, why: str) -> FailedPreconditionError:
-        return FailedPreconditionError(f"cannot save {self.describe()}, built at {self.line}: {why}")
+        return FailedPreconditionError(
+            f"cannot save {self.describe()}, built at {self.line}: {why}"
+        )
 
 
 class Stage:
@@ -189,8 +191,7 @@ class Stage:
         while not self._ready:
             if self.ended:
                 if not self.context.draining:  # a drained pipeline can be resumed
-                    ended: State = {"ended": self.node.depth, "objects": self.node.save_objects()}
-                    self._mark = lambda _: ended
+                    self._mark_end()
                 return False
             start = time.perf_counter()
             await self.produce(need)
@@ -198,6 +199,10 @@ class Stage:
             if not self._ready:
                 await move_to(ANYWHERE)
         return True
+
+    def _mark_end(self) -> None:
+        state: State = {"ended": self.node.depth, "objects": self.node.save_objects()}
+        self._mark = lambda _: state
 
     def take(self, limit: int = MAX_CHUNK) -> Chunk:
         """Return up to `limit` available items."""

@@ -1,4 +1,4 @@
-"""Stages that go by an element's position. Errors pass through, and only `enumerate` counts them."""
+"""Stages that go by an element's position. Errors pass through them, and slices count none."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -146,7 +146,7 @@ class Enumerate(Node):
         return self.input.replayable
 
     def reindexed(self, reorder: Callable[[Node], Node]) -> Node | None:
-        return self.seed and self.with_input(self.input.reindexed(reorder))
+        return None if self.seed is None else self.with_input(self.input.reindexed(reorder))
 
 
 class EnumerateStage(Counting):

@@ -119,7 +119,7 @@ class FlatMap(Node):
 
 
 class FlatMapStage(UnbatchStage):
-    """A result that is not a list is run as a pipeline. A restore calls the function for it again."""
+    """A result that is not a list runs as a pipeline, which a restore has the function remake."""
 
     node: FlatMap
 
@@ -147,7 +147,9 @@ class FlatMapStage(UnbatchStage):
         self.emit(Chunk(chunk.items, lambda count: outer(mark(count)), chunk.offset, chunk.failed))
 
     async def _reopen(self, element: Any) -> None:
-        again = self.node.over(element).input.start(replace(self.context, inner=True, meters={}), {})
+        again = self.node.over(element).input.start(
+            replace(self.context, inner=True, meters={}), {}
+        )
         chunk = await again.pull()
         assert chunk is not None
         if chunk.failed:

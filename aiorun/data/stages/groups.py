@@ -43,7 +43,7 @@ class WindowStage(Regrouping):
     def __init__(self, node: Window, context: Context, state: State) -> None:
         super().__init__(node, context, state)
         self._held: deque[Held] = deque()
-        self._gap: int = self.holder.saved_extra or 0  # elements to drop before the next window
+        self._gap = self.holder.saved_extra(0)  # elements to drop before the next window
 
     def accept(self, entry: Held) -> None:
         if self._gap:

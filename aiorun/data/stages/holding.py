@@ -5,13 +5,15 @@ reads on from there. Otherwise the elements themselves are stored.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from aiorun.data.chunk import Chunk, Mark, State
 from aiorun.data.places import ANYWHERE, THREAD, move_to
 from aiorun.data.run import Context
 from aiorun.data.stages.base import Node, Stage
 from aiorun.errors import DataLossError
+
+T = TypeVar("T")
 
 _STEP = 1024  # elements regrouped in one go: about a millisecond's work
 _FEW = 64  # too few to be worth leaving the loop for
@@ -44,13 +46,18 @@ class Holder:
 
     def __init__(self, source: Node, depth: int, context: Context, state: State) -> None:
         self.input = source.start(context.keeping(), state)
-        self._saved, self.saved_extra = state.get(depth, (None, None))
+        self._saved: Any
+        self._saved, self._saved_extra = state.get(depth, (None, None))
         self._depth = depth
         self._run = context.run
         self._replayable = source.replayable
         self._live: dict[int, Held] = {}
         self._released = Held(-1, None, None)
         self._cursor: Cursor = (0, lambda _: state, 0)
+
+    def saved_extra(self, initial: T) -> T:
+        """Return the stage's other state as it was saved, or else `initial`."""
+        return initial if self._saved_extra is None else self._saved_extra
 
     @property
     def must_restore(self) -> bool:

@@ -52,7 +52,7 @@ class InterleaveStage(Stage):
         self._holder = Holder(node.input, node.depth, context, state)
         self._slots: list[Strand | None] = [None] * node.cycle_length
         self._upcoming: deque[Strand] = deque()  # started early, for the next empty slots
-        self._turn, self._given = self._holder.saved_extra or (0, 0)
+        self._turn, self._given = self._holder.saved_extra((0, 0))
         self._positions: dict[int, tuple[int, Position]] = {}  # by ordinal: the slot, and how far
         self._turns = asyncio.Semaphore(node.concurrency) if node.concurrency else None
         self._input_ended = False
@@ -106,10 +106,14 @@ class InterleaveStage(Stage):
             if source.failing:
                 holder.skip(failure := source.take())
                 return self.emit(self._chunk(failure.items, [self._moment()], failed=True))
-            self._upcoming.append(await self._start(*holder.hold(source.take(1)), {}))
+            await self._start_next()
         self._seat(self._upcoming.popleft(), self._turn)
         while len(self._upcoming) < (self.node.concurrency or 0) and await self._more_is_ready():
-            self._upcoming.append(await self._start(*holder.hold(source.take(1)), {}))
+            await self._start_next()
+
+    async def _start_next(self) -> None:
+        (entry,) = self._holder.hold(self._holder.input.take(1))
+        self._upcoming.append(await self._start(entry, {}))
 
     async def _more_is_ready(self) -> bool:
         source = self._holder.input

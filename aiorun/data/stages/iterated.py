@@ -9,7 +9,7 @@ from typing import Any
 
 from aiorun.data.chunk import Chunk, Mark, State, failed
 from aiorun.data.elements import detach
-from aiorun.data.places import LOOP, TIME_SLICE, OwnTask, OwnThread, Place, move_to
+from aiorun.data.places import LOOP, TIME_SLICE, OwnTask, OwnThread, Place, move_to, on_loop
 from aiorun.data.run import Context
 from aiorun.data.stages.base import Node, Source, Stage, check_own, if_stateful
 from aiorun.errors import DataLossError, name_of
@@ -153,8 +153,7 @@ class IteratedStage(Source):
         if node.is_factory:
             source = source()
         if inspect.isawaitable(source):
-            await move_to(LOOP)
-            source = await source
+            source = await on_loop(source)
         if hasattr(source, "__aiter__"):
             await move_to(LOOP)
             self._home = home = OwnTask()

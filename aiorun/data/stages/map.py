@@ -12,7 +12,7 @@ from aiorun import tracing
 from aiorun.config import Auto, Device, Effect
 from aiorun.data.chunk import Chunk, Failure, State, failed
 from aiorun.data.elements import detach, size_of
-from aiorun.data.places import DRIVER, LOOP, THREAD, Finished, carry, move_to, set_off
+from aiorun.data.places import DRIVER, LOOP, THREAD, Finished, Place, carry, move_to, set_off
 from aiorun.data.run import Context
 from aiorun.data.stages.base import Cardinality, Node, Stage, if_stateful, noted
 from aiorun.data.stages.holding import Held, Holder
@@ -49,8 +49,10 @@ class Map(Node):
 
     @property
     def is_noop(self) -> bool:
-        return self.concurrency is None and self.on == "auto" and all(
-            step.is_identity and step.declared is Effect.ORDERED for step in self.steps
+        return (
+            self.concurrency is None
+            and self.on == "auto"
+            and all(step.is_identity and step.declared is Effect.ORDERED for step in self.steps)
         )
 
     @property
@@ -126,7 +128,9 @@ class MapStage(ReadAhead):
         self._gathers = overlaps and source.lazy
         if self._gathers:  # its elements come one at a time, and chunks must be made of them
             source = Prefetch(inputs=(source,), depth=source.depth, size=1, gathers=True)
-        self.input = self.open_input(source, context.reading_ahead() if overlaps else context, state)
+        self.input = self.open_input(
+            source, context.reading_ahead() if overlaps else context, state
+        )
 
     def _make_tuner(self, overlaps: bool) -> Tuner:
         node = self.node
@@ -207,6 +211,7 @@ class MapStage(ReadAhead):
 
     async def _on_this_thread(self, items: Sequence[Any]) -> Outcome:
         journey = self.kernel.apply(items, THREAD, self._careful, self._keep())
+        step: Place | Finished[Outcome]
         if self.started:
             step = self.tuner.placement.meter.run(set_off, (journey,), self._running, len(items))
         else:

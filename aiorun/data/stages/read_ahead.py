@@ -11,8 +11,8 @@ from aiorun.data.chunk import CHUNK_BYTES, MAX_CHUNK, Chunk, State, join
 from aiorun.data.elements import size_of
 from aiorun.data.places import ANYWHERE, LOOP, Journey, drive, move_to
 from aiorun.data.run import Context
-from aiorun.data.stages.base import Cardinality, Node, Stage
 from aiorun.data.signal import Signal
+from aiorun.data.stages.base import Cardinality, Node, Stage
 from aiorun.errors import FailedPreconditionError
 from aiorun.runtime import Runtime
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from aiorun.data.chunk import Chunk, State, failed
-from aiorun.data.places import LOOP, THREAD, move_to
+from aiorun.data.places import LOOP, THREAD, move_to, on_loop
 from aiorun.data.run import Context
 from aiorun.data.stages.base import Node, Stage, check_own
 from aiorun.errors import add_note
@@ -43,8 +43,7 @@ class OnErrorStage(Stage):
         try:
             await move_to(LOOP if inspect.iscoroutinefunction(handler) else THREAD)
             if inspect.isawaitable(told := handler(failure.element, failure.error)):
-                await move_to(LOOP)
-                await told
+                await on_loop(told)
         except BaseException as error:
             check_own(error)
             if error is not failure.error:

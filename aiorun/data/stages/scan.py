@@ -8,7 +8,7 @@ from typing import Any
 
 from aiorun.data.chunk import Chunk, State, failed
 from aiorun.data.elements import detach
-from aiorun.data.places import LOOP, THREAD, TIME_SLICE, move_to
+from aiorun.data.places import LOOP, THREAD, TIME_SLICE, move_to, on_loop
 from aiorun.data.run import Context
 from aiorun.data.stages.base import Cardinality, Node, Stage, check_own
 from aiorun.data.steps import Step
@@ -60,8 +60,7 @@ class ScanStage(Stage):
             try:
                 result = step.fn(self._carried, element)
                 if inspect.isawaitable(result):
-                    await move_to(LOOP)
-                    result = await result
+                    result = await on_loop(result)
                 if not isinstance(result, tuple) or len(result) != 2:
                     raise TypeError("scan's function must return a pair: (new state, output)")
             except BaseException as error:

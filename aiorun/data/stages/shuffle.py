@@ -39,7 +39,7 @@ class ShuffleStage(Regrouping):
     def __init__(self, node: Shuffle, context: Context, state: State) -> None:
         super().__init__(node, context, state)
         self._uniform = Uniform(node.seed.key("buffer", context.epoch))
-        self._drawn, self._now = self.holder.saved_extra or (0, 0.0)
+        self._drawn, self._now = self.holder.saved_extra((0, 0.0))
         self._heap: list[tuple[float, int, Held]] = []
 
     def accept(self, entry: Held) -> None:
