@@ -55,11 +55,13 @@ class Crew:
         name: str,
         workers: list[Worker],
         executor: concurrent.futures.Executor | None = None,
+        fifo: bool = False,
     ) -> None:
         self.name = name
         self.workers = workers
         self.closed = False
         self._executor = executor
+        self._fifo = fifo  # a worker's own jobs wait their turn too
         self._reset()
         _crews.add(self)
 
@@ -79,15 +81,15 @@ class Crew:
 
     # Adding jobs
 
-    def push(self, job: Job, hint: range | None = None, fifo: bool = False) -> None:
-        """Queue `job`: for a worker in `hint`, or with `fifo` behind all jobs from outside."""
+    def push(self, job: Job, hint: range | None = None) -> None:
+        """Queue `job`, for one of the workers in `hint` if it comes from outside."""
         if tracing.listeners:
             tracing.emit("pool", "schedule", pool=self.name, task=id(job), fn=name_of(job.fn))
         me, chosen = self.place.worker, None
         with self._lock:
             if self.closed:
                 raise self._closed_error()
-            if me is not None and not fifo:
+            if me is not None and not self._fifo:
                 me.queue.append(job)
             elif hint is None:
                 self._shared.append(job)
@@ -236,10 +238,6 @@ class Crew:
         for job in dropped:
             job.drop()
         self._note_if_stopped()
-
-    def close_with(self, owner: object) -> None:
-        """Close when `owner` is collected. The threads refer to the crew, never to its owner."""
-        weakref.finalize(owner, self.close).atexit = False
 
     def _note_if_stopped(self) -> None:
         with self._lock:

@@ -1,25 +1,24 @@
 """A work-stealing pool of threads for computation."""
 
-import asyncio
 import concurrent.futures
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any, ParamSpec, Self, TypeVar, TypeVarTuple
+from typing import ParamSpec, TypeVar
 
 from aiorun.arguments import check_count
 from aiorun.errors import InvalidArgumentError
 from aiorun.workers.crew import Crew, Worker
-from aiorun.workers.jobs import AwaitedJob, SubmittedJob, check_plain_function
+from aiorun.workers.crew_owner import CrewOwner
+from aiorun.workers.jobs import SubmittedJob, check_plain_function
 from aiorun.workers.team import Team
 from aiorun.workers.thread_settings import Setting
 
 B = TypeVar("B")
 T = TypeVar("T")
 P = ParamSpec("P")
-Args = TypeVarTuple("Args")
 
 
-class ThreadPool(concurrent.futures.Executor):
+class ThreadPool(CrewOwner, concurrent.futures.Executor):
     """Threads that start on demand and serve any number of event loops, or none.
 
     Submitting never blocks. A task runs in a copy of its submitter's context. Tasks from outside
@@ -63,12 +62,11 @@ class ThreadPool(concurrent.futures.Executor):
             flush = float_mode.flush_denormals()
             settings = [[*others, flush] for others in settings]
         workers = [Worker(index, f"{name}-{index}", settings[index]) for index in range(threads)]
-        self._crew = Crew(name, workers, executor)
+        super().__init__(Crew(name, workers, executor))
         if flush_denormals:
             # BLAS's own threads keep their mode, and would leave part of a product unflushed.
             release = limit_blas(1)
             self._crew.stopped.add_done_callback(lambda _: release())
-        self._crew.close_with(self)
 
     def __repr__(self) -> str:
         return f"ThreadPool({self.num_threads}, name={self.name!r})"
@@ -87,17 +85,6 @@ class ThreadPool(concurrent.futures.Executor):
         """Return 0 to `num_threads - 1` in a task of this pool, and -1 anywhere else."""
         worker = self._crew.place.worker
         return -1 if worker is None else worker.index
-
-    def run(self, fn: Callable[[*Args], T], /, *args: *Args) -> asyncio.Future[T]:
-        """Queue `fn(*args)` now, and return a future of the running loop to await.
-
-        A cancelled call returns at once. If it was queued it never starts, and if it is running,
-        `check_cancelled()` raises in it.
-        """
-        check_plain_function(fn)
-        job = AwaitedJob(fn, args)
-        self._crew.push(job)
-        return job.future
 
     def submit(
         self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
@@ -159,17 +146,6 @@ class ThreadPool(concurrent.futures.Executor):
         self._crew.close(cancel_futures)
         if wait:
             self._crew.join()
-
-    async def aclose(self, *, cancel_futures: bool = False) -> None:
-        """Shut down, and wait for the threads without blocking the loop."""
-        self._crew.close(cancel_futures)
-        await self._crew.ajoin()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *exc_info: Any) -> None:
-        await self.aclose()
 
 
 def _check_executor(executor: object) -> None:
