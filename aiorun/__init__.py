@@ -21,6 +21,7 @@ _HOMES = {
     "functions.graph": "Graph",
     "functions.value": "Value lazy",
     "data.dataset": "Dataset",
+    "data.formats.example": "parse_example",
     "data.iterator": "Iterator",
     "batching": "batched",
     "profiling": "profile",

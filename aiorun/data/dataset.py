@@ -13,6 +13,7 @@ from aiorun.config import AUTO, Auto, Device, Effect
 from aiorun.data import building, consuming, passes, sources  # noqa: F401 (passes register)
 from aiorun.data.building import then
 from aiorun.data.collate import pad, stack
+from aiorun.data.formats import sources as files
 from aiorun.data.iterator import Iterator, iterate
 from aiorun.data.pipeline import Pipeline
 from aiorun.data.randomness import Seed
@@ -98,6 +99,37 @@ class Dataset(Pipeline, Generic[T]):
     def list_files(patterns: Paths) -> "Dataset[str]":
         """The sorted paths that match each glob (`**` goes into folders), or are in each folder."""
         return Dataset(sources.list_files(patterns))
+
+    @staticmethod
+    def read_lines(paths: Paths, **options: Unpack[files.LineOptions]) -> "Dataset[str]":
+        """The lines of text files, without their endings. Blank ones need `skip_blank=False`.
+
+        Like the other readers, it takes a path, a glob, a URL or a list of them, reads files in a
+        stable order, and decompresses them by suffix. `shard=(count, index)` reads one share.
+        """
+        return Dataset(files.read_files("read_lines", paths, options))
+
+    @staticmethod
+    def read_jsonl(paths: Paths, **options: Unpack[files.JsonlOptions]) -> "Dataset[Any]":
+        """The JSON value on each line."""
+        return Dataset(files.read_files("read_jsonl", paths, options))
+
+    @staticmethod
+    def read_csv(paths: Paths, **options: Unpack[files.CsvOptions]) -> "Dataset[dict[str, Any]]":
+        """A dict for each row. Values are strings, unless `types={"age": int}` converts them."""
+        return Dataset(files.read_files("read_csv", paths, options))
+
+    @staticmethod
+    def read_parquet(
+        paths: Paths, **options: Unpack[files.ParquetOptions]
+    ) -> "Dataset[dict[str, Any]]":
+        """A dict for each row, of all the columns or of `columns=[...]`."""
+        return Dataset(files.read_files("read_parquet", paths, options))
+
+    @staticmethod
+    def read_tfrecord(paths: Paths, **options: Unpack[files.RecordOptions]) -> "Dataset[bytes]":
+        """Each record's bytes, with checksums verified. `aiorun.parse_example` decodes Examples."""
+        return Dataset(files.read_files("read_tfrecord", paths, options))
 
     @staticmethod
     def zip(*datasets: Any, **named: "Dataset[Any]") -> "Dataset[Any]":

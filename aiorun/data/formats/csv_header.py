@@ -6,7 +6,7 @@ import importlib.util
 import itertools
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from aiorun.data.formats.reader import Mark
@@ -43,7 +43,7 @@ class Header:
 
 
 def read_header(
-    text: Text, delimiter: str | None, names: list[str] | None, skip_lines: int
+    text: Text, delimiter: str | None, names: Sequence[str] | None, skip_lines: int
 ) -> Header | None:
     """Return the file's header, or None if it has no rows."""
     lines = itertools.chain.from_iterable(
@@ -61,7 +61,7 @@ def read_header(
     where = text.where(number)
     dialect = _dialect(delimiter or _choose_delimiter(sample, where), line)
     if names is not None:
-        return Header(dialect, [], names, number - 1)
+        return Header(dialect, [], list(names), number - 1)
     reader = csv.reader(sample, **dialect)
     try:
         cells = next(reader)

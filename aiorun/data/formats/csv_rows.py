@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any
 
 from aiorun.arguments import check_callable, check_count
@@ -25,11 +25,11 @@ def _boolean(cell: str) -> bool:
 
 @dataclasses.dataclass(kw_only=True)
 class CsvFormat(TextOptions):
-    delimiter: str | None
-    names: list[str] | None
-    types: Mapping[str, Callable[[str], Any]]
-    skip_lines: int
-    skip_blank: bool
+    delimiter: str | None = None
+    names: Sequence[str] | None = None
+    types: Mapping[str, Callable[[str], Any]] | None = None
+    skip_lines: int = 0
+    skip_blank: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -39,12 +39,12 @@ class CsvFormat(TextOptions):
             )
         self.names = check_names("names", self.names)
         self.skip_lines = check_count("skip_lines", self.skip_lines, 0)
-        if not isinstance(self.types, Mapping):
+        if not isinstance(self.types, Mapping | None):
             raise TypeError(f'types must be a dict such as {{"age": int}}, not {self.types!r:.80}')
-        for name, convert in self.types.items():
+        self.converters: dict[str, Callable[[str], Any]] = {}
+        for name, convert in (self.types or {}).items():
             check_callable(f"types[{name!r}]", convert)
-        # bool("false") is True.
-        self.types = {name: _boolean if to is bool else to for name, to in self.types.items()}
+            self.converters[name] = _boolean if convert is bool else convert  # bool("no") is True
 
     def can_split(self, file: File) -> bool:
         return False  # from the middle, nothing shows whether a line end is inside quotes
@@ -53,7 +53,7 @@ class CsvFormat(TextOptions):
         with open_stream(file, self.compression) as stream:
             text = Text(stream, self)
             if header := read_header(text, self.delimiter, self.names, self.skip_lines):
-                if missing := [name for name in self.types if name not in header.names]:
+                if missing := [name for name in self.converters if name not in header.names]:
                     raise DataLossError(
                         f"{text.where(header.end or 1)}: types names {missing[0]!r}, but the "
                         f"columns are {header.names!r:.200}; {TITLE_HINT}"
@@ -67,7 +67,7 @@ class _Rows:
 
     def __init__(self, format: CsvFormat, text: Text, header: Header) -> None:
         self.format, self.text, self.header = format, text, header
-        self.make = row_maker(header.names, format.types)
+        self.make = row_maker(header.names, format.converters)
         self.pending: list[Lines] = []  # the blocks that hold lines after `done`
         self.done = 0  # the line on which the last whole row ended
 
@@ -156,7 +156,7 @@ class _Rows:
         if row == self.header.cells and len(names) > 1:
             raise DataLossError(f"{where}: the header appears again, as if files had been joined")
         record: dict[str, Any] = dict(zip(names, row, strict=False))
-        for name, convert in self.format.types.items():
+        for name, convert in self.format.converters.items():
             try:
                 record[name] = convert(record[name]) if record[name] else None
             except (ValueError, ArithmeticError) as error:

@@ -69,10 +69,17 @@ class Patterns:
             self.texts.sort()
         self.directory = os.getcwd()
         self.storage_options = dict(storage_options or {})
+        self.any_remote = any("://" in text for text in self.texts)
+
+    def __str__(self) -> str:
+        more = len(self.texts) - 1
+        return repr(public_name(self.texts[0])) + (f" and {more} more" if more else "")
 
     def expand(self) -> list[File]:
-        expand = {False: self._expand_path, True: self._expand_url}
-        return [file for text in self.texts for file in expand["://" in text](text)]
+        files = []
+        for text in self.texts:
+            files += self._expand_url(text) if "://" in text else self._expand_path(text)
+        return files
 
     def _expand_path(self, text: str) -> list[File]:
         path = os.path.join(self.directory, text)

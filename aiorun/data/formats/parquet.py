@@ -1,7 +1,7 @@
 """Parquet: a dict for each row, read a few pages at a time."""
 
 import dataclasses
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
 from aiorun.data.formats.extras import need
@@ -16,7 +16,7 @@ _BATCH_CELLS = 1 << 15
 
 @dataclasses.dataclass(kw_only=True)
 class ParquetFormat:
-    columns: list[str] | None
+    columns: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         self.columns = check_names("columns", self.columns)
@@ -49,7 +49,7 @@ class ParquetFormat:
                 raise DataLossError(f"{where}: cannot read this as Parquet: {error}") from error
 
     def _names(self, present: list[str], file: File) -> list[str]:
-        names = self.columns or present
+        names = list(self.columns or present)
         if missing := set(names) - set(present):
             raise DataLossError(f"{file.name}: no column {min(missing)!r} among {present!r:.400}")
         if duplicates := set(names) & set(repeated(present)):

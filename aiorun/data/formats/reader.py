@@ -13,7 +13,7 @@ from collections.abc import Generator, Iterator
 from typing import Any, NamedTuple, Protocol
 
 from aiorun.data.formats.listing import File
-from aiorun.errors import DataLossError, FailedPreconditionError, ResourceExhaustedError, add_note
+from aiorun.errors import DataLossError, InvalidArgumentError, ResourceExhaustedError, add_note
 
 MAX_RECORD_BYTES = 64 << 20
 
@@ -65,10 +65,6 @@ class Block:
     start: Position
     step: int = 1
 
-    def after(self, count: int) -> Position:
-        """Return the position after `count` entries of this block."""
-        return self.start._replace(done=self.start.done + count * self.step)
-
 
 class Reader:
     """The blocks of one shard of some files. It holds at most one file open."""
@@ -118,9 +114,9 @@ class Reader:
 
     def state(self, position: Position) -> list[Any]:
         """Return `position` as plain data that also identifies the files."""
-        stamp = _stamp(self.files[position.file : position.file + 1])
+        stamp = fingerprint(self.files[position.file : position.file + 1])
         return [
-            self.fingerprint,
+            self._fingerprint,
             stamp,
             position.file,
             *position.mark,
@@ -131,26 +127,26 @@ class Reader:
     def position(self, state: Any) -> Position:
         """Return the position that `state` holds, if the files are still the same."""
         match state:
-            case [str(fingerprint), str(stamp), *numbers] if len(numbers) == 6 and all(
+            case [str(of_all), str(stamp), *numbers] if len(numbers) == 6 and all(
                 type(number) is int and 0 <= number < 1 << 62 for number in numbers
             ):
                 file, offset, line, skip, before, done = numbers
             case _:
                 raise DataLossError("the saved position in the files is malformed")
-        if fingerprint != self.fingerprint:
+        if of_all != self._fingerprint:
             current = self.files[file : file + 1]
             cause = f"one of the files from {self.files[0].name} on was changed, added or removed"
-            if current and _stamp(current) != stamp:
+            if current and fingerprint(current) != stamp:
                 cause = f"{current[0].name} has changed, or is not the file that was being read"
-            raise FailedPreconditionError(f"cannot resume from the saved state: {cause}")
+            raise InvalidArgumentError(f"cannot resume from the saved state: {cause}")
         return Position(file, Mark(offset, line, skip), before, done)
 
     @functools.cached_property
-    def fingerprint(self) -> str:
-        return _stamp(self.files)
+    def _fingerprint(self) -> str:
+        return fingerprint(self.files)
 
 
-def _stamp(files: list[File]) -> str:
+def fingerprint(files: list[File]) -> str:
     # Without their folders, so that the data may be mounted elsewhere on the next run.
     facts = [(os.path.basename(file.name), file.size, file.version) for file in files]
     return hashlib.blake2b(ascii(facts).encode(), digest_size=8).hexdigest()

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from aiorun.arguments import check_count
-from aiorun.data.formats.reader import Mark, too_large
+from aiorun.data.formats.reader import MAX_RECORD_BYTES, Mark, too_large
 from aiorun.data.formats.streams import CHUNK_BYTES, Stream, check_compression, compression_hint
 from aiorun.errors import DataLossError, InvalidArgumentError
 
@@ -25,9 +25,9 @@ _UNMARKED = {"utf-8-sig": "utf-8", "utf-16": "utf-16-le", "utf-32": "utf-32-le"}
 
 @dataclasses.dataclass(kw_only=True)
 class TextOptions:
-    encoding: str
-    compression: str | None
-    max_record_bytes: int
+    encoding: str = "utf-8"
+    compression: str | None = "infer"
+    max_record_bytes: int = dataclasses.field(default=MAX_RECORD_BYTES, compare=False)
 
     def __post_init__(self) -> None:
         try:

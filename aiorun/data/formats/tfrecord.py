@@ -9,7 +9,7 @@ from typing import Any
 from aiorun.arguments import check_count
 from aiorun.data.formats.extras import need
 from aiorun.data.formats.listing import File
-from aiorun.data.formats.reader import Mark, Part, Piece, too_large
+from aiorun.data.formats.reader import MAX_RECORD_BYTES, Mark, Part, Piece, too_large
 from aiorun.data.formats.streams import Stream, check_compression, compression_hint, open_stream
 from aiorun.errors import DataLossError
 
@@ -19,8 +19,8 @@ _FOOTER = struct.Struct("<I")  # the data's checksum
 
 @dataclasses.dataclass(kw_only=True)
 class TFRecordFormat:
-    compression: str | None
-    max_record_bytes: int
+    compression: str | None = "infer"
+    max_record_bytes: int = dataclasses.field(default=MAX_RECORD_BYTES, compare=False)
 
     def __post_init__(self) -> None:
         self.compression = check_compression(self.compression)

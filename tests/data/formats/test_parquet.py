@@ -1,0 +1,57 @@
+import pytest
+
+from aiorun import DataLossError, Dataset
+
+pa = pytest.importorskip("pyarrow")
+pq = pytest.importorskip("pyarrow.parquet")
+
+ROWS = [{"id": i, "a.b": f"n{i}" if i % 3 else None, "a": {"b": [i] * (i % 3)}} for i in range(20)]
+
+
+@pytest.fixture
+def path(tmp_path):
+    path = tmp_path / "rows.parquet"
+    pq.write_table(pa.Table.from_pylist(ROWS), path, row_group_size=5, write_page_checksum=True)
+    return path
+
+
+def damage(path, group, column=0):
+    chunk = pq.read_metadata(path).row_group(group).column(column)
+    data = bytearray(path.read_bytes())
+    data[chunk.dictionary_page_offset + chunk.total_compressed_size - 1] ^= 1
+    path.write_bytes(data)
+
+
+async def test_rows_read_and_resume(path, assert_resumes):
+    assert await assert_resumes(Dataset.read_parquet(path)) == ROWS
+
+
+async def test_resume_deep_inside_one_row_group(path, assert_resumes):
+    pq.write_table(pa.table({"id": range(5000)}), path)
+    rows = await assert_resumes(Dataset.read_parquet(path, shard=(2, 1)), step=1100)
+    assert rows == [{"id": i} for i in range(2500, 5000)]
+
+
+def test_only_the_chosen_columns_are_read_in_their_order(path):
+    damage(path, group=0)
+    rows = Dataset.read_parquet(path, columns=["a", "a.b"])
+    assert [list(row.items()) for row in rows] == [[("a", r["a"]), ("a.b", r["a.b"])] for r in ROWS]
+
+
+async def test_a_corrupt_page_is_an_error_only_to_the_shard_that_needs_it(path, entries):
+    damage(path, group=1)
+    *rows, error = await entries(Dataset.read_parquet(path, shard=(2, 0)))
+    assert rows == ROWS[:5]
+    assert f"{path}, from row 6: cannot read this as Parquet" in error
+    assert await entries(Dataset.read_parquet(path, shard=(2, 1))) == ROWS[10:]
+
+
+def test_broken_files_and_columns(path):
+    with pytest.raises(DataLossError, match=r"rows\.parquet: no column 'ID' among \['id'"):
+        list(Dataset.read_parquet(path, columns=["id", "ID"]))
+    path.write_bytes(path.read_bytes()[:-9])
+    with pytest.raises(DataLossError, match=r"rows\.parquet: cannot read this as Parquet"):
+        list(Dataset.read_parquet(path))
+    pq.write_table(pa.table([[1], [2]], names=["a", "a"]), path)
+    with pytest.raises(DataLossError, match="more than one column is named 'a'"):
+        list(Dataset.read_parquet(path))
