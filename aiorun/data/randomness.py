@@ -12,7 +12,8 @@ import numpy as np
 
 from aiorun.arguments import check_count
 
-_ROUNDS = 12  # of the Feistel network; with fewer, small permutations are visibly uneven
+_ROUNDS = 6
+_LEAST_FOR_NETWORK = 4096  # a Feistel network's small permutations are visibly uneven
 
 
 @dataclass(eq=False)
@@ -73,9 +74,11 @@ class Uniform:
 
 
 def permute(key: int, length: int, indices: np.ndarray) -> np.ndarray:
-    """Return the values at `indices` of a permutation of `range(length)`, without making it."""
+    """Return the values at `indices` of a permutation of `range(length)`, in constant memory."""
+    if length < _LEAST_FOR_NETWORK:
+        return np.argsort(scramble(key, np.arange(length, dtype=np.uint64)))[indices]
     # A Feistel network permutes a power of four; following its cycles brings values into range.
-    half = max(2, ((length - 1).bit_length() + 1) // 2)
+    half = ((length - 1).bit_length() + 1) // 2
     shift, mask = np.uint64(half), np.uint64((1 << half) - 1)
     round_keys = scramble(key, np.arange(_ROUNDS, dtype=np.uint64)).tolist()
     values = indices.astype(np.uint64)

@@ -1,0 +1,290 @@
+"""What each source and transformation gives, and what it refuses."""
+
+import asyncio
+import collections
+import math
+import queue
+
+import numpy as np
+import pytest
+
+from aiorun import Dataset, InvalidArgumentError, OutOfRangeError
+from tests.data.helpers import Failed, outcomes, plain
+
+Point = collections.namedtuple("Point", "x name")
+ten = Dataset.range(10)
+unknown = ten.filter(bool)
+
+
+class MapStyle:
+    def __init__(self):
+        self.read = []
+
+    def __len__(self):
+        return 10
+
+    def __getitem__(self, index):
+        self.read.append(index)
+        return index * index
+
+
+def test_sources(tmp_path):
+    for name in ("b.txt", "a.txt", "sub/c.txt", "d.csv"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    texts = [str(tmp_path / name) for name in ("a.txt", "b.txt", "sub/c.txt")]
+    assert list(Dataset.list_files(tmp_path / "**/*.txt")) == texts
+    assert len(Dataset.list_files(tmp_path)) == 4
+    assert list(Dataset.range(9, 2, -3)) == [9, 6, 3]
+    assert list(Dataset.counter(5, -2).take(4)) == [5, 3, 1, -1]
+    assert list(Dataset.from_iterable({"a": 1}.items())) == [("a", 1)]
+    assert list(Dataset.from_iterable([None, None])) == [None, None]
+    rows = Dataset.from_arrays({"x": np.eye(2), "tags": (["a", "b"], [1, 2])})
+    assert plain(list(rows)) == [{"x": [1, 0], "tags": ("a", 1)}, {"x": [0, 1], "tags": ("b", 2)}]
+
+
+def test_a_map_style_dataset_is_read_only_where_it_is_needed():
+    squares = MapStyle()
+    values = list(Dataset.from_iterable(squares).shuffle(seed=1).shard(3, 1))
+    assert values == [index * index for index in squares.read]
+    assert len(values) == 3
+
+
+def test_batch_stacks_numbers_and_arrays_and_lists_the_rest():
+    items = [
+        {"point": Point(np.full(2, i, np.float32), str(i)), "n": i, "ids": [i]} for i in (1, 2)
+    ]
+    (batch,) = Dataset.from_iterable(items).batch(5)
+    assert type(batch["point"]) is Point
+    assert (batch["point"].x.dtype, batch["n"].dtype) == (np.float32, np.int64)
+    assert (batch["point"].name, batch["ids"]) == (["1", "2"], [[1], [2]])
+
+
+@pytest.mark.parametrize("numbers", [[2**63, 1], [2**63 + 1, -1], [2**70, 0]])
+def test_batch_never_rounds_an_integer(numbers):
+    assert next(iter(Dataset.from_iterable(numbers).batch(2))).tolist() == numbers
+
+
+def test_a_batch_is_not_a_view_of_the_source():
+    array = np.zeros((40, 2))
+    for batch in Dataset.from_arrays(array).batch(4):
+        batch += 1
+    assert not array.any()
+
+
+@pytest.mark.parametrize(
+    ("items", "message"),
+    [
+        ([np.zeros(2), np.zeros(3)], "padded_batch"),
+        ([{"a": 1}, {"b": 1}], "keys"),
+        ([(1, 2), (1,)], "a tuple of 2 with a tuple of 1"),
+    ],
+)
+def test_unlike_elements_cannot_share_a_batch(items, message):
+    with pytest.raises(InvalidArgumentError, match=message):
+        list(Dataset.from_iterable(items).batch(2))
+
+
+def test_padded_batch():
+    rows = Dataset.from_iterable([{"ids": [1, 2], "y": 0}, {"ids": [], "y": 1}])
+    (batch,) = rows.padded_batch(2, padding_values={"ids": -1})
+    assert plain(batch) == {"ids": [[1, 2], [-1, -1]], "y": [0, 1]}
+    assert batch["ids"].dtype == np.int64
+    images = Dataset.from_iterable([np.ones((1, 2), np.uint8), np.ones((2, 1), np.uint8)])
+    (batch,) = images.padded_batch(2, (None, 3))
+    assert batch.tolist() == [[[1, 1, 0], [0, 0, 0]], [[1, 0, 0], [1, 0, 0]]]
+    with pytest.raises(InvalidArgumentError, match="do not fit"):
+        list(images.padded_batch(2, (1, 1)))
+
+
+def test_buckets_hold_similar_lengths():
+    rows = Dataset.from_iterable([[n] * n for n in (1, 4, 2, 3, 1)])
+    assert plain(list(rows.bucket_by_sequence_length(len, [3], [2, 2]))) == [
+        [[1, 0], [2, 2]],
+        [[4, 4, 4, 4], [3, 3, 3, 0]],
+        [[1]],
+    ]
+
+
+def test_windows_with_a_stride():
+    assert list(Dataset.range(7).window(3, 1, 2, True)) == [[0, 2, 4], [1, 3, 5], [2, 4, 6]]
+
+
+def test_unique_compares_arrays_by_content():
+    arrays = Dataset.from_arrays(np.array([[1, 2], [2, 1], [1, 2]]))
+    assert plain(list(arrays.unique())) == [[1, 2], [2, 1]]
+
+
+def test_zip_by_name():
+    rows = Dataset.zip(n=Dataset.counter(), letter=Dataset.from_iterable("ab"))
+    assert list(rows) == [{"n": 0, "letter": "a"}, {"n": 1, "letter": "b"}]
+
+
+def test_mix_follows_its_weights_and_loses_nothing():
+    sides = [Dataset.range(3000), Dataset.range(-1, -3001, -1)]
+    mixed = list(Dataset.mix(sides, [3, 1], seed=0))
+    assert 700 < sum(x >= 0 for x in mixed[:1000]) < 800
+    assert [x for x in mixed if x >= 0] == list(range(3000))
+    assert len(mixed) == 6000
+    assert mixed == list(Dataset.mix(sides, [3, 1], seed=0))
+    assert 3000 < len(list(Dataset.mix(sides, [3, 1], seed=0, stop_on_empty=True))) < 4500
+
+
+@pytest.mark.parametrize("buffer_size", [None, 8])
+def test_each_pass_is_a_new_epoch_of_the_seeds_series(buffer_size):
+    def make(**options):
+        return Dataset.range(30).shuffle(buffer_size, seed=7, **options)
+
+    dataset = make()
+    first, second = list(dataset), list(dataset.map(int))
+    assert sorted(first) == sorted(second) == list(range(30))
+    assert first != second
+    assert list(make().repeat(2)) == list(make().repeat().take(60)) == first + second
+    assert list(make().iterator(epoch=1)) == second
+    assert list(make(reshuffle=False).repeat(2)) == first * 2
+
+
+def test_a_buffer_looks_no_further_than_its_size():
+    assert all(x < i + 5 for i, x in enumerate(Dataset.range(500).shuffle(5)))
+
+
+@pytest.mark.parametrize("buffer_size", [None, 3])
+def test_every_order_is_equally_likely(buffer_size):
+    orders = Dataset.range(3).shuffle(buffer_size, seed=0).repeat(600).batch(3, collate=tuple)
+    counts = collections.Counter(orders)
+    assert len(counts) == 6 and all(65 < count < 135 for count in counts.values())
+
+
+def test_a_large_shuffle_is_a_permutation_with_no_trend():
+    order = np.array(list(Dataset.range(20_001).shuffle(seed=0)))
+    assert np.array_equal(np.sort(order), np.arange(20_001))
+    for other in (np.arange(20_001), np.roll(order, 1)):
+        assert abs(np.corrcoef(order, other)[0, 1]) < 0.03
+
+
+def test_a_full_shuffle_needs_no_memory():
+    assert len(set(Dataset.range(10**15).shuffle().take(1000))) == 1000
+
+
+def test_a_full_shuffle_reaches_through_maps_slices_and_zips():
+    pairs = Dataset.zip(Dataset.range(50).map(str).skip(5), Dataset.range(5, 25)).shuffle(seed=0)
+    seen = list(pairs)
+    assert seen != sorted(seen, key=lambda pair: pair[1]) == [(str(x), x) for x in range(5, 25)]
+
+
+@pytest.mark.parametrize("seed", [None, 3])
+@pytest.mark.parametrize("source", [Dataset.range(100), Dataset.range(100).filter(lambda x: True)])
+def test_the_parts_of_a_split_never_overlap(source, seed):
+    train, test = (set(part.shuffle(9).repeat(3)) for part in source.split([0.8, 0.2], seed))
+    assert train | test == set(range(100)) and not train & test
+    assert len(train) == 80 if source.cardinality() else 65 < len(train) < 95
+
+
+@pytest.mark.parametrize("source", [Dataset.range(101), Dataset.range(101).map(int)])
+def test_shards_cover_the_input_once_or_have_equal_sizes(source):
+    assert sorted(x for index in range(4) for x in source.shard(4, index)) == list(range(101))
+    even = [list(source.shard(4, index, even=True)) for index in range(4)]
+    assert even == [list(range(index, 100, 4)) for index in range(4)]
+
+
+async def test_a_cache_keeps_only_a_whole_pass_without_errors():
+    calls = []
+
+    def load(x):
+        calls.append(x)
+        return {}[x] if len(calls) == 4 else np.full(1, x)
+
+    cached = Dataset.range(3).map(load).cache()
+    assert await outcomes(cached.take(1)) == [[0]]
+    assert await outcomes(cached) == [[0], [1], Failed(KeyError(2))]
+    for _ in range(3):
+        assert await outcomes(cached.map(lambda x: np.add(x, 1, out=x))) == [[1], [2], [3]]
+    assert len(calls) == 7
+    assert sorted(await outcomes(cached.shuffle())) == [[0], [1], [2]]
+
+
+async def test_ignore_errors_goes_by_type_up_to_a_limit():
+    failing = Dataset.range(6).map(lambda x: {}[x] if x % 2 else 1 // x)
+    assert await outcomes(failing.ignore_errors(ArithmeticError).ignore_errors(limit=2)) == [
+        0,
+        0,
+        Failed(KeyError(5)),
+    ]
+
+
+async def test_reduce_and_single():
+    assert await ten.reduce(lambda total, x: total + x, 100) == 145
+    assert await ten.reduce(lambda total, x: asyncio.sleep(0, total + x), 0) == 45
+    assert await ten.skip(9).single() == 9
+    with pytest.raises(OutOfRangeError, match="empty"):
+        await ten.take(0).single()
+    with pytest.raises(InvalidArgumentError, match="more than one"):
+        await Dataset.counter().single()
+
+
+def test_repeating_nothing_ends():
+    assert list(ten.filter(lambda x: False).repeat()) == []
+
+
+@pytest.mark.parametrize(
+    ("dataset", "size"),
+    [
+        (ten.map(str).batch(4), 3),
+        (ten.batch(4, drop_remainder=True).repeat(2), 4),
+        (ten.map(str).skip(3).shard(3, 0).take(9), 3),
+        (ten.window(3, 2), 5),
+        (ten.window(3, 2, 2, drop_remainder=True), 3),
+        (Dataset.zip(ten, Dataset.counter()).concatenate(ten), 20),
+        (ten.take(0).repeat(), 0),
+        (Dataset.counter().take(3), 3),
+        (unknown.repeat(), math.inf),
+        (unknown.take(3), None),
+        (Dataset.zip(ten, unknown), None),
+    ],
+    ids=repr,
+)
+def test_cardinality(dataset, size):
+    assert dataset.cardinality() == size
+    if isinstance(size, int):
+        assert len(dataset) == size == sum(1 for _ in dataset)
+    else:
+        with pytest.raises(TypeError, match=r"unknown|infinite"):
+            len(dataset)
+
+
+async def fetch(x):
+    return x
+
+
+@pytest.mark.parametrize(
+    ("build", "cure"),
+    [
+        (lambda: Dataset([1]), "from_iterable"),
+        (lambda: Dataset.from_iterable(queue.Queue()), r"iter\(queue.get"),
+        (lambda: Dataset.from_iterable(fetch), "from_generator"),
+        (lambda: Dataset.from_generator(x for x in ()), "must be a function"),
+        (lambda: Dataset.from_arrays(np.zeros(2), np.zeros(3)), r"\[2, 3\]"),
+        (lambda: Dataset.list_files("no/such/*.txt"), "no file matches"),
+        (lambda: Dataset.zip(ten, [1]), "from_iterable"),
+        (lambda: Dataset.mix([ten], [1, 2]), "a finite weight for each"),
+        (lambda: ten.map(fetch, on="process"), "runs on the loop"),
+        (lambda: ten.map(str, on="gpu"), "'thread'"),
+        (lambda: ten.map(str, concurrency=0), "at least 1"),
+        (lambda: ten.filter(bool, workers=2), "concurrency"),
+        (lambda: ten.batch(2.5), "whole number"),
+        (lambda: ten.shard(2, 2), "0 to 1"),
+        (lambda: ten.shuffle(seed=0).skip(8), "split"),
+        (lambda: ten.shuffle().shard(2, 0), "seed"),
+        (lambda: ten.shuffle(seed=0).split([0.5, 0.5]), "split first"),
+        (lambda: ten.split([0.5, 0.4]), "add up to 1"),
+        (lambda: unknown.shuffle(), r"shuffle\(buffer_size\)"),
+        (lambda: Dataset.from_iterable(iter([1])).repeat(2), "from_generator"),
+        (lambda: ten.interleave(range, 2, concurrency=3), "cycle_length"),
+        (lambda: ten.bucket_by_sequence_length(len, [2], [1]), "2 buckets"),
+        (lambda: ten.ignore_errors("KeyError"), "exception classes"),
+        (lambda: ten.apply(len), "must return a Dataset"),
+    ],
+)
+def test_a_bad_argument_is_refused_where_it_is_passed(build, cure):
+    with pytest.raises((TypeError, InvalidArgumentError), match=cure):
+        build()
