@@ -11,6 +11,7 @@ import anyio.to_thread
 import numpy as np
 
 import aiorun
+from aiorun.runtime import close_default_runtime
 from benchmarks.harness import compare, loop_lag
 
 
@@ -83,7 +84,7 @@ async def waiting():
     await race("A def that waits 20 ms, 128 at once", fns, 128, 400, 0.02, rounds=3)
 
 
-async def model():
+async def model(runtime="the default runtime"):
     rng = np.random.default_rng(0)
     layers = [rng.random(shape, np.float32) for shape in [(768, 2048), (2048, 1536), (1536, 256)]]
 
@@ -104,7 +105,12 @@ async def model():
         ),
     }
     items = {name: run.args[1] for name, run in runs.items()}
-    await compare("A NumPy model of 5 M weights", runs, items=items, rounds=3)
+    await compare(f"A NumPy model of 5 M weights, {runtime}", runs, items=items, rounds=3)
+
+
+async def model_on_one_blas_thread():
+    async with aiorun.Runtime(intra_op_threads=1):
+        await model("intra_op_threads=1")
 
 
 async def pure_python():
@@ -120,6 +126,6 @@ async def pure_python():
 
 
 if __name__ == "__main__":
-    for benchmark in (overhead, waiting, model, pure_python):
+    for benchmark in (overhead, waiting, model, model_on_one_blas_thread, pure_python):
         asyncio.run(benchmark())
-        aiorun.runtime.close_default_runtime()
+        close_default_runtime()

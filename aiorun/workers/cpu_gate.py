@@ -31,8 +31,7 @@ class Ticket:
             self.clock = time.process_time
 
     def end(self) -> None:
-        self._gate._tickets.discard(self)
-        self._gate._slots.release(self.weight)
+        self._gate._leave(self)
 
 
 class CpuGate:
@@ -67,6 +66,12 @@ class CpuGate:
         ticket = Ticket(self, weight)
         self._tickets.add(ticket)
         return ticket
+
+    def _leave(self, ticket: Ticket) -> None:
+        self._tickets.discard(ticket)
+        if not self._tickets and not self._slots.waiting:
+            self._slots.capacity = self._start  # the loop that widened it may have ended
+        self._slots.release(ticket.weight)
 
     def _watch(self, loop: asyncio.AbstractEventLoop) -> None:
         if not self._slots.waiting:

@@ -11,7 +11,7 @@ import aiorun
 from aiorun import op, tracing
 from aiorun.functions.site import Site
 from aiorun.parallel.meter import Sample
-from aiorun.parallel.placement import Placement
+from aiorun.parallel.placement import Placement, Workload
 from tests.waiting import Crowd, burn, until
 
 GIL_BOUND = Sample(wall=1.0, cpu=0.5, process_cores=1.0, overlap=2, offered=2)
@@ -121,7 +121,7 @@ async def test_real_measurements_tell_computing_from_waiting(two_cores):
             await computes(0.005)
             await waits(0.01)
     verdicts = [two_cores.state_of(each._dispatcher, Site) for each in (computes, waits)]
-    assert [site.placement.workload.cpu_bound for site in verdicts] == [True, False]
+    assert [site.placement.workload for site in verdicts] == [Workload.COMPUTES, Workload.WAITS]
 
 
 async def test_declared_pure_work_moves(measured):
@@ -131,6 +131,27 @@ async def test_declared_pure_work_moves(measured):
 
     await settle(measured(where, GIL_BOUND), where)
     assert await where() != os.getpid()
+
+
+async def test_calls_that_queue_for_a_thread_move_too(measured, two_cores):
+    stop, crowd = threading.Event(), Crowd()
+
+    @op(on="thread")
+    def spin():
+        with crowd:
+            while not stop.is_set():
+                pass
+
+    where = op(os.getpid, pure=True)
+    measured(spin, GIL_BOUND)
+    site = measured(where, GIL_BOUND)
+    spinning = asyncio.gather(spin(), spin())
+    await until(lambda: crowd.now == 2)
+    queued = asyncio.gather(*(where() for _ in range(5)))
+    await until(lambda: site.move_ready and two_cores.processes_are_warm)
+    stop.set()
+    await spinning
+    assert os.getpid() not in await queued
 
 
 async def test_proven_work_moves_only_with_plain_arguments(measured):

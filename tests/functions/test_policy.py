@@ -1,10 +1,12 @@
 import asyncio
 import itertools
+import os
 import random
 import threading
 import time
 
 import anyio
+import psutil
 import pytest
 
 import aiorun
@@ -204,6 +206,13 @@ def test_a_slot_comes_back_after_its_loop_has_closed():
     assert (crowd.entered, crowd.peak) == (2, 1)
 
 
+def test_a_slot_comes_back_from_a_process_after_its_loop_has_closed():
+    work = op(poll_until_cancelled, on="process", limit=1, timeout=0.05)
+    for _ in range(2):
+        with pytest.raises(aiorun.DeadlineExceededError):
+            asyncio.run(work())
+
+
 @pytest.mark.parametrize("on", ["loop", "thread", "process"])
 async def test_a_timeout_reaches_polling_work(on):
     with pytest.raises(aiorun.DeadlineExceededError):
@@ -282,10 +291,6 @@ async def test_a_retry_never_overlaps_the_process_that_it_abandoned():
 
     @op(on="process", timeout=0.3, retries=5, retry_on=lambda error: 0)
     def work():
-        import os
-
-        import psutil
-
         if pids[0]:
             return psutil.pid_exists(int(pids[0]))
         pids[0] = os.getpid()
