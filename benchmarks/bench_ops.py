@@ -94,18 +94,17 @@ async def model(runtime="the default runtime"):
         return x
 
     x, as_op = np.ones(768, np.float32), aiorun.op(predict)
+    plain = partial(anyio.to_thread.run_sync, predict)
     runs = {
-        "op, 128 clients": partial(clients, 128, 600, as_op, x),
-        "op, 1 client": partial(clients, 1, 600, as_op, x),
-        "anyio.to_thread, 1 client": partial(
-            clients, 1, 600, partial(anyio.to_thread.run_sync, predict), x
-        ),
-        "anyio.to_thread, 40 clients": partial(
-            clients, 40, 40, partial(anyio.to_thread.run_sync, predict), x
-        ),
+        "op, 128 clients": partial(clients, 128, 400, as_op, x),
+        "op, 1 client": partial(clients, 1, 400, as_op, x),
+        "anyio.to_thread, 1 client": partial(clients, 1, 400, plain, x),
     }
-    items = {name: run.args[1] for name, run in runs.items()}
-    await compare(f"A NumPy model of 5 M weights, {runtime}", runs, items=items, rounds=3)
+    await compare(f"A NumPy model of 5 M weights, {runtime}", runs, items=400)
+    # Apart and short, since it can be a hundred times slower.
+    await race(
+        "The same without a CPU budget, 40 clients", {"anyio.to_thread": plain}, 40, 40, x, rounds=1
+    )
 
 
 async def model_on_one_blas_thread():

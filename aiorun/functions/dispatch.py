@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import itertools
 import sys
 import time
 import types
@@ -116,7 +117,7 @@ class Dispatcher:
         finally:
             site.callers -= 1
 
-    def _hop(
+    async def _hop(
         self,
         runtime: Runtime,
         site: Site,
@@ -124,7 +125,9 @@ class Dispatcher:
         attempt: Attempt | None,
         ticket: Ticket | None,
         offered: int,
-    ) -> Coroutine[Any, Any, Any]:
+    ) -> Any:
+        arrivals = itertools.count(1)
+
         def work() -> Any:
             if ticket is not None:
                 ticket.begin()
@@ -134,9 +137,14 @@ class Dispatcher:
             finally:
                 self._trace(start, "thread")
 
-        def end() -> None:
-            if ticket is not None:
+        def leave_gate() -> None:
+            # The thread and the caller both come here, and the later one frees the ticket. That
+            # is usually the caller, which spares the loop a second wake-up for the next in line.
+            if ticket is not None and next(arrivals) == 2:
                 ticket.end()
+
+        def end() -> None:
+            leave_gate()
             if attempt is not None:
                 attempt.end()
 
@@ -145,7 +153,10 @@ class Dispatcher:
         if attempt is not None:
             attempt.on_worker = True
         work.__name__ = self._name
-        return runtime.blocking.run(work, (), end)
+        try:
+            return await runtime.blocking.run(work, (), end)
+        finally:
+            leave_gate()
 
     async def _on_process(self, call: _Call, attempt: Attempt | None) -> Any:
         runtime = current_runtime()

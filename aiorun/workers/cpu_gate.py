@@ -1,6 +1,7 @@
 """Holds blocking calls that compute to a CPU budget, without trapping those that sleep."""
 
 import asyncio
+import contextlib
 import threading
 import time
 import weakref
@@ -50,6 +51,7 @@ class CpuGate:
         self._tickets: set[Ticket] = set()
         self._watchers: weakref.WeakSet[asyncio.AbstractEventLoop] = weakref.WeakSet()
         self._looked_at = 0.0
+        self._looks_asleep = 0
 
     @property
     def capacity(self) -> int:
@@ -69,6 +71,7 @@ class CpuGate:
 
     def _leave(self, ticket: Ticket) -> None:
         self._tickets.discard(ticket)
+        self._looks_asleep = 0
         if not self._tickets and not self._slots.waiting:
             self._slots.capacity = self._start  # the loop that widened it may have ended
         self._slots.release(ticket.weight)
@@ -89,13 +92,19 @@ class CpuGate:
         if not cores or len(cores) < len(used):  # calls come and go
             self._slots.resize(min(capacity, self._budget))
         elif sum(cores) < _ASLEEP:
-            self._slots.resize(capacity * 2)
+            # One look is not enough: a long garbage collection stops every thread.
+            self._looks_asleep += 1
+            if self._looks_asleep > 1:
+                self._slots.resize(capacity * 2)
         else:
+            self._looks_asleep = 0
             self._slots.resize(min(capacity * (2 if min(cores) > _BUSY else 1), self._budget))
 
     @staticmethod
     def _cpu_since_last_look(ticket: Ticket) -> float | None:
         if ticket.clock is None:
             return None
-        before, ticket.seen = ticket.seen, ticket.clock()
-        return None if before is None else ticket.seen - before
+        before = ticket.seen
+        with contextlib.suppress(OSError):  # its thread has ended, while its caller's loop stood
+            ticket.seen = ticket.clock()
+        return None if before is None or ticket.seen is None else ticket.seen - before
