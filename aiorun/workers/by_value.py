@@ -234,7 +234,7 @@ def _fill_class(cls: type, state: ClassState) -> None:
     _class_versions[cls] = id(namespace)
     cloudpickle._class_setstate(cls, (namespace, {}))
     for member, attributes in members:
-        vars(member).update(attributes)
+        member.__dict__.update(attributes)
 
 
 def restore_classes(classes: list[tuple[type, ClassState]]) -> None:

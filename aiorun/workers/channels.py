@@ -10,29 +10,20 @@ from typing import Final
 from aiorun.workers.parcels import MAX_FILES, MAX_INLINE, Parcel
 from aiorun.workers.shared_memory import File, attach
 
-# A message is a kind, two numbers and a parcel. The numbers are given beside each kind.
+# A message is a kind, two numbers and a parcel.
 HEADER: Final = struct.Struct("3q")
 
-# To whichever worker is free.
-CALL: Final = 1  # the call's number, its slot on the board
-STOP: Final = 2
-# To one worker.
-SHIPMENT: Final = 3  # the key of the function in the parcel
-FORGET: Final = 4  # the key of a function that will not be called again
-# To the pool. The first number is the worker's.
-READY: Final = 5
-WANT: Final = 6  # the key of a function
-ENDED: Final = 7  # the exit code
-WAKE: Final = 8
-# To the caller. The numbers are the worker's and the call's.
-STARTED: Final = 9
-RETURNED: Final = 10
-RAISED: Final = 11
+# To whichever worker is free. A call carries its number and its slot on the board.
+CALL, STOP = range(2)
+# To one worker, with a function's key: here it is, or it will not be called again.
+SHIPMENT, FORGET = range(2, 4)
+# To the supervisor, with the worker's number. WANT adds a function's key, and ENDED the exit code.
+READY, WANT, ENDED, WAKE = range(4, 8)
+# To the caller, with the worker's number and the call's.
+STARTED, RETURNED, RAISED = range(8, 11)
 
 # What a worker is doing with the call that it took last.
-WAITING: Final = 0
-LOADING: Final = 1
-RUNNING: Final = 2
+WAITING, LOADING, RUNNING = range(3)
 
 EMPTY: Final = Parcel(b"", [])
 _CONTROL_SPACE = socket.CMSG_SPACE(4 * MAX_FILES)

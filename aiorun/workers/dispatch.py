@@ -5,20 +5,21 @@ import contextlib
 import contextvars
 import os
 import sys
+import threading
 import weakref
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 import numpy as np
 
-from aiorun.errors import FailedPreconditionError, contain
+from aiorun.errors import contain
 from aiorun.workers import channels
 from aiorun.workers.by_value import ValuePacker
 from aiorun.workers.channels import Board
 from aiorun.workers.parcels import LOOP_LIMIT, Parcel, TooLarge, unpack
 from aiorun.workers.shipping import Shipped, Shipper
-from aiorun.workers.supervisor import Call, Outcome, Supervisor, closed_error
+from aiorun.workers.supervisor import Call, Outcome, Supervisor
 
 T = TypeVar("T")
 Hook = Callable[[], object] | None
@@ -52,9 +53,7 @@ class Dispatcher:
     def __init__(self, size: int, grace: float) -> None:
         self.supervisor = Supervisor(size, grace)
         self._window = Board.SLOTS_PER_WORKER * size
-        # The windows bound these threads. A lower cap could leave a result waiting for one while
-        # all of them wait to pour arguments to the worker that is sending it.
-        self._copiers = ThreadPoolExecutor(sys.maxsize, "aiorun-process-copier")
+        self._copiers: set[threading.Thread] = set()
         self._lines: weakref.WeakValueDictionary[int, _Line] = weakref.WeakValueDictionary()
 
     def close(self, *, wait: bool) -> None:
@@ -62,7 +61,9 @@ class Dispatcher:
             self.supervisor.close(wait=wait)
             for line in list(self._lines.values()):
                 line.hang_up()
-            self._copiers.shutdown(wait)
+            for copier in list(self._copiers) if wait else ():
+                with contextlib.suppress(RuntimeError):  # it is only just being started
+                    copier.join()
 
     async def run(
         self, fn: Shipped | Shipper, args: tuple[Any, ...], on_start: Hook, on_end: Hook
@@ -90,8 +91,6 @@ class Dispatcher:
         except BaseException:
             if call is None or not self.supervisor.cancel(call):
                 waiter.end()
-            if call is not None and call.request.stream is not None:
-                call.request.stream.abort()
             raise
         if kind == channels.RETURNED:
             return value
@@ -109,10 +108,29 @@ class Dispatcher:
         return await asyncio.wrap_future(self._copy(work, *args))
 
     def _copy(self, work: Callable[..., T], *args: Any) -> Future[T]:
+        """Do `work` on a thread of its own. The windows bound how many there are.
+
+        In an executor, a result could wait for a thread while all of them wait to pour arguments
+        to the worker that is sending it, and the interpreter's exit would wait for those too.
+        """
+        future: Future[T] = Future()
+        future.set_running_or_notify_cancel()
+
+        def copy() -> None:
+            try:
+                future.set_result(work(*args))
+            except BaseException as error:
+                future.set_exception(contain(error))
+            self._copiers.discard(threading.current_thread())
+
+        copier = threading.Thread(target=copy, name="aiorun-process-copier", daemon=True)
+        self._copiers.add(copier)
         try:
-            return self._copiers.submit(work, *args)
-        except RuntimeError as error:
-            raise closed_error() from error
+            copier.start()
+        except RuntimeError:
+            self._copiers.discard(copier)
+            raise
+        return future
 
 
 class _Waiter:
@@ -132,7 +150,7 @@ class _Waiter:
             # The worker may be waiting to pour, so start now, even if this call's loop is stopped.
             try:
                 news = outcome[0], self._copy(_unpack, outcome[1])
-            except FailedPreconditionError as error:
+            except RuntimeError as error:  # no thread could be started
                 news = error
         if asyncio._get_running_loop() is self._loop:
             self._deliver(news)

@@ -83,7 +83,7 @@ class Supervisor:
     def submit(self, call: Call) -> None:
         with self._lock:
             if self._closed:
-                raise closed_error()
+                raise _closed_error()
             call.number = next(self._numbers)
             self._backlog.append(call)
             self._hire()
@@ -93,6 +93,8 @@ class Supervisor:
         """Return whether the call is yet to report its end, since a worker may have it."""
         with self._lock:
             call.cancelled = True
+            if call.request.stream is not None:
+                call.request.stream.abort()
             if call.number not in self._posted or call.slot is None:
                 return False
             self._board.cancelled[call.slot] = call.number
@@ -120,10 +122,11 @@ class Supervisor:
         with self._lock:
             if not self._closed:
                 self._closed = True
-                self._fail_waiting(closed_error)
-                for call in list(self._posted.values()):
+                for call in (*self._posted.values(), *self._backlog):
                     self.cancel(call)
-                    call.report(closed_error())
+                self._fail_waiting(_closed_error)
+                for call in list(self._posted.values()):
+                    call.report(_closed_error())
                 for worker in self._workers.values():
                     self._queue.post(channels.STOP, wait=False)
                     if not worker.ready:
@@ -286,5 +289,5 @@ def _too_many_files() -> Exception:
     return ResourceExhaustedError("too many files are open to receive a result: raise `ulimit -n`")
 
 
-def closed_error() -> Exception:
+def _closed_error() -> Exception:
     return FailedPreconditionError("the process pool is closed")

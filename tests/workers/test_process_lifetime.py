@@ -163,6 +163,33 @@ def test_an_error_beside_busy_workers_and_shared_arrays_ends_cleanly():
     assert errors.count("Traceback") == 1 and errors.endswith("KeyError: 'mine'\n")
 
 
+def test_exit_does_not_wait_for_calls_that_a_stopped_loop_left_behind():
+    with script("""
+        import numpy as np
+        shared = aiorun.shared_array(1, int)
+
+        @process
+        def work(array):
+            shared[0] = os.getpid()
+            time.sleep(600)
+
+        async def main():
+            tasks = [asyncio.ensure_future(work(np.ones(1 << 18))) for _ in range(4)]
+            while not shared[0]:
+                await asyncio.sleep(0.005)
+            print(shared[0])
+
+        runtime = aiorun.Runtime(processes=1)
+        async def in_runtime():
+            await runtime.__aenter__()
+            await main()
+
+        asyncio.new_event_loop().run_until_complete(in_runtime())
+    """) as parent:
+        output, _ = parent.communicate()
+    assert parent.returncode == 0 and not psutil.pid_exists(int(output))
+
+
 def test_a_forked_child_leaves_its_parents_workers_alone():
     with script("""
         import warnings

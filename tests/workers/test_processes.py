@@ -23,7 +23,7 @@ pytestmark = pytest.mark.usefixtures("shared_runtime")
 
 @pytest.fixture(scope="module")
 def pool(shared_runtime):
-    pool = ProcessPool(2, grace=0.2)
+    pool = ProcessPool(2, grace=0.5)
     pool.warm()
     yield pool
     pool.close()
@@ -128,7 +128,7 @@ async def test_setup_is_not_killed_for_a_caller_that_left(pool, flags):
     caller = asyncio.create_task(pool.run(shipped, on_end=ended.set))
     await until(lambda: flags[0])
     caller.cancel()
-    await asyncio.sleep(0.3)  # past the grace period
+    await asyncio.sleep(0.6)  # past the grace period
     flags[-1] = 1
     await ended.wait()
     assert psutil.pid_exists(flags[0]) and flags[-1]
@@ -294,8 +294,9 @@ async def test_workers_start_on_demand_and_close_fails_what_is_left(flags):
     assert pool.ready == 1
     running = call(pool, hold, flags, 0)
     await until(lambda: flags[0])
-    waiting = [call(pool, hold, flags, 1) for _ in range(12)]
-    await asyncio.sleep(0)
+    large = np.ones(1 << 18)
+    waiting = [call(pool, lambda _: hold(flags, 1), large) for _ in range(12)]
+    await until(lambda: flags[1])
     pool.close()
     assert not psutil.pid_exists(flags[0]) and pool.ready == 0
     for task in (running, *waiting, call(pool, abs, 1)):

@@ -421,3 +421,17 @@ async def test_an_error_can_travel_inside_a_result(run):
     one, error = await run(catch)
     assert one == 1 and type(error) is Refused
     assert traceback.extract_tb(error.__traceback__)[-1].name == "throw"
+
+
+async def test_an_op_follows_its_globals_and_names_itself_in_errors(set_scale):
+    @aiorun.op(on="process")
+    def share(amount, *, parts):
+        return scaled(amount) / parts
+
+    assert await share(6, parts=2) == 3
+    set_scale(2)
+    assert await share(6, parts=2) == 6
+    with pytest.raises(ZeroDivisionError) as raised:
+        await share(6, parts=0)
+    assert "share" in raised.value.__notes__[0]
+    assert traceback.extract_tb(raised.tb)[-1].line == "return scaled(amount) / parts"
