@@ -111,10 +111,11 @@ class Supervisor:
                 return False
             call = self._posted.get(number) if kind == channels.STARTED else self._retire(number)
             self._post_backlog()
-            if call is not None:
-                if call.cancelled and parcel is not None:
-                    self._discard(parcel)
+            if call is not None and not call.cancelled:
                 call.report(_too_many_files() if parcel is None else (kind, parcel))
+            elif call is not None and kind != channels.STARTED:
+                self._discard(parcel or channels.EMPTY)
+                call.report(_closed_error())  # only a caller that `close` cancelled still waits
             return True
 
     def close(self, *, wait: bool) -> None:

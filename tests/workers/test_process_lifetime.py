@@ -163,6 +163,23 @@ def test_an_error_beside_busy_workers_and_shared_arrays_ends_cleanly():
     assert errors.count("Traceback") == 1 and errors.endswith("KeyError: 'mine'\n")
 
 
+def test_an_error_beside_a_prefetching_iterator_ends_cleanly():
+    with script("""
+        pids = aiorun.Dataset.range(10**9).map(lambda _: os.getpid(), on="process", concurrency=2)
+
+        async def main():
+            global kept
+            kept = aiter(pids.prefetch(8))
+            print(await anext(kept))
+            raise KeyError("mine")
+
+        asyncio.run(main())
+    """) as parent:
+        output, errors = parent.communicate()
+    assert parent.returncode == 1 and not psutil.pid_exists(int(output))
+    assert errors.count("Traceback") == 1 and errors.endswith("KeyError: 'mine'\n")
+
+
 def test_exit_does_not_wait_for_calls_that_a_stopped_loop_left_behind():
     with script("""
         import numpy as np
