@@ -1,1 +1,3 @@
-"""The meta-optimizer and its passes."""
+"""The meta-optimizer, its registry and the passes over graphs."""
+
+from aiorun.optimizer import passes as passes  # registered before anyone else's

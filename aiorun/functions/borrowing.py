@@ -1,0 +1,78 @@
+"""Makes arrays read-only while calls use them, so that a write fails instead of racing."""
+
+import contextlib
+import threading
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from aiorun.errors import add_note
+from aiorun.functions.nests import Nest, scan
+
+Array = np.ndarray[Any, Any]
+
+_lock = threading.RLock()  # re-entrant, as collecting an abandoned call gives its arrays back
+_borrowers: dict[int, int] = {}  # how many calls hold each array that we made read-only, by id
+
+_ADVICE = (
+    "A function borrows its array arguments, and the arrays that its body uses, until the call "
+    "returns. They are read-only meanwhile: write to a copy (`x = x.copy()`)."
+)
+
+
+def borrow(array: Array, borrowed: list[Array]) -> None:
+    """Add `array` to `borrowed`, unless it was read-only of itself."""
+    with _lock:
+        key = id(array)
+        if key in _borrowers:
+            _borrowers[key] += 1
+        elif array.flags.writeable:
+            array.setflags(False)
+            _borrowers[key] = 1
+        else:
+            return
+    borrowed.append(array)
+
+
+def give_back(borrowed: Iterable[Array]) -> None:
+    with _lock:
+        for array in borrowed:
+            key = id(array)
+            _borrowers[key] -= 1
+            if not _borrowers[key]:
+                del _borrowers[key]
+                try:  # noqa: SIM105 (it is on every call's path)
+                    _unlock(array)
+                except ValueError:
+                    pass  # its base was made read-only by its owner, after this view was taken
+
+
+def explain(error: BaseException) -> None:
+    """If `error` may be NumPy's refusal to write to a borrowed array, say why and what to do."""
+    if isinstance(error, ValueError) and "read-only" in str(error):
+        add_note(error, _ADVICE)
+
+
+def unlock_views(result: Any, borrowed: list[Array]) -> None:
+    """Make writable each array in `result` that is read-only for being a view of a borrowed one."""
+    if not borrowed or (type(result) is np.ndarray and result.base is None):
+        return
+    nest = scan(result)
+    owners = {id(array if array.base is None else array.base) for array in borrowed}
+    for view in nest.leaves() if type(nest) is Nest else (result,):
+        if isinstance(view, np.ndarray) and id(view.base) in owners and not view.flags.writeable:
+            repeats = any(n > 1 and not step for n, step in zip(view.shape, view.strides))  # noqa: B905
+            with _lock, contextlib.suppress(ValueError):
+                if id(view) not in _borrowers and not repeats:
+                    _unlock(view)
+
+
+def _unlock(array: Array) -> None:
+    base = array.base
+    if base is None or id(base) not in _borrowers:
+        array.setflags(True)
+    else:  # NumPy will not make a view writable while its base is not
+        base.setflags(True)
+        array.setflags(True)
+        base.setflags(False)

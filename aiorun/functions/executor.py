@@ -1,0 +1,39 @@
+"""Runs a plan: in a straight line while nothing could overlap, then under a scheduler."""
+
+import asyncio
+from typing import Any
+
+from aiorun import tracing
+from aiorun.functions.plan import Plan
+from aiorun.functions.scheduler import LONGEST_TURN, OP_OVERHEAD, Scheduler
+from aiorun.graph.costs import CHEAP
+from aiorun.runtime import current_runtime
+
+
+async def execute(plan: Plan, inputs: list[Any]) -> Any:
+    """Return the plan's output for `inputs`."""
+    runtime = current_runtime()
+    values = inputs + plan.blank
+    done, spent = 0, 0.0
+    for step in () if tracing.listeners or runtime.log_placement else plan.line:
+        try:
+            if step.is_async:
+                cost = OP_OVERHEAD
+                values[step.index] = await step.run(values)
+            elif (cost := step.cost(step.gather(values))) <= CHEAP:
+                values[step.index] = step.run(values)
+            else:
+                break
+        except Exception as error:
+            blamed = step.node.blame(error)
+            raise blamed from blamed.__cause__
+        for index in step.frees:
+            values[index] = None
+        done += 1
+        spent += cost
+        if spent > LONGEST_TURN:
+            spent = 0.0
+            await asyncio.sleep(0)
+    if done < len(plan.steps):
+        await Scheduler(plan, values, runtime).run(done)
+    return values[plan.output]

@@ -1,0 +1,254 @@
+"""`Graph`: a snapshot of one run of a function's body, which can be called, shown and optimized."""
+
+import functools
+import inspect
+import itertools
+import sys
+import types
+from collections.abc import Callable, Coroutine, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from aiorun.config import Effect
+from aiorun.functions import borrowing
+from aiorun.functions.executor import execute
+from aiorun.functions.nests import Nest, restore, scan
+from aiorun.functions.object_kernels import CHECK_ARGUMENT, check_argument
+from aiorun.functions.op import _mark_as_coroutine_function
+from aiorun.functions.plan_cache import Planner
+from aiorun.functions.recorder import Recorder
+from aiorun.functions.recording_state import recorder
+from aiorun.functions.shapes import UNKNOWN
+from aiorun.functions.tape import to_program
+from aiorun.functions.value import Lazy, Value, new_value
+from aiorun.graph import printing
+from aiorun.graph.analysis import operands, sharing_memory
+from aiorun.graph.costs import SCALARS
+from aiorun.graph.kernel import Constant, Input, type_of
+from aiorun.graph.program import Call, Program
+from aiorun.graph.site import NOWHERE
+from aiorun.runtime import current_runtime
+
+_INPUT: Any = object()  # marks where the traced arguments had an input
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Graph(Program):
+    """What `fn.trace(*args)` recorded. It is immutable.
+
+    `await graph(*args)` runs it without running the body again, and a function's body may call it.
+    Array arguments need the traced dtypes, and the traced shapes only if the body read them.
+    `print(graph)` lists it, and a notebook draws it.
+    """
+
+    signature: inspect.Signature = field(default_factory=inspect.Signature)
+    traced: dict[str, Any] = field(default_factory=dict)  # each argument, scanned
+
+    def __post_init__(self) -> None:
+        # It is frozen, so what it adds goes straight into its dict.
+        marked = types.SimpleNamespace(__name__=self.name, _planner=None)
+        _mark_as_coroutine_function(marked)
+        vars(self).update(vars(marked))
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Coroutine[Any, Any, Any]:
+        inputs = list(args)
+        if kwargs or len(args) != self._plain_arity:
+            bound, inputs = self.signature.bind(*args, **kwargs), []
+            bound.apply_defaults()
+            for name, argument in bound.arguments.items():
+                inputs += _match(self.traced[name], argument, f"{self.name}'s argument {name}")
+        outer: Recorder | None = recorder.get()
+        if outer is not None and outer.root is not None:
+            return self._record_call(outer, inputs)  # type: ignore[return-value]
+        inputs = [arg._given if isinstance(arg, Lazy) else arg for arg in inputs]
+        for source, argument in zip(self._inputs, inputs, strict=True):
+            check_argument(argument, source.name, source.type, source.shape)
+        return self._run(inputs)
+
+    async def _run(self, inputs: list[Any]) -> Any:
+        runtime, borrowed = current_runtime(), list[Any]()
+        planner: Planner | None = vars(self)["_planner"]
+        if planner is None or not planner.suits(runtime.optimizer):
+            build = functools.partial(Program, self.name, self.nodes, self.output, self.after)
+            planner = vars(self)["_planner"] = Planner(build, self._size, runtime.optimizer)
+        try:
+            for argument in inputs:
+                if isinstance(argument, np.ndarray):
+                    borrowing.borrow(argument, borrowed)
+            if planner.plan is not None:
+                result = await execute(planner.plan, inputs)
+            else:
+                result = await planner.run_early(inputs, runtime)
+            borrowing.unlock_views(result, borrowed)
+            return result
+        except ValueError as raised:
+            borrowing.explain(raised)
+            raise
+        finally:
+            borrowing.give_back(borrowed)
+
+    def _record_call(self, tape: Recorder, inputs: list[Any]) -> Value:
+        site = tape.locate(sys._getframe(2), self.name)
+        references = [tape.refer(argument, site) for argument in inputs]
+        for position, source in enumerate(self._inputs):
+            given, expected = references[position], (source.name, source.type, source.shape)
+            if source.type is object or (source.shape is None and tape.has_dtype(given, source.type)):
+                continue
+            checked = tape.append(CHECK_ARGUMENT, site, given, *map(tape.add_input, expected))
+            references[position] = checked._reference
+        return tape.append(self._call, site, *references)
+
+    @functools.cached_property
+    def _inputs(self) -> list[Input]:
+        return self.inputs
+
+    @functools.cached_property
+    def _plain_arity(self) -> int | None:
+        """The number of parameters, if each is positional and is one input."""
+        plain = all(
+            self.traced[name] is _INPUT and parameter.kind <= parameter.POSITIONAL_OR_KEYWORD
+            for name, parameter in self.signature.parameters.items()
+        )
+        return len(self.traced) if plain else None
+
+    @functools.cached_property
+    def _size(self) -> int:
+        callees = {node.kernel.callee for node in self.nodes if isinstance(node.kernel, Call)}
+        return len(self.nodes) + sum(getattr(callee, "_size", 0) for callee in callees)
+
+    @functools.cached_property
+    def _call(self) -> Call:
+        targets = [i for node in self.nodes for i in operands(node, node.kernel.writes)]
+        writes = sharing_memory(self, targets).intersection(range(len(self._inputs)))
+        effect = min((node.kernel.effect for node in self.nodes), default=Effect.PURE)
+        return Call(name=self.name, callee=self, effect=effect, writes=tuple(sorted(writes)))
+
+    def __str__(self) -> str:
+        return printing.to_text(self)
+
+    def __repr__(self) -> str:
+        return f"<graph {self.name} of {self.node_count} nodes>"
+
+    def mermaid(self) -> str:
+        """Return a Mermaid flowchart. Dotted arrows keep the order of effects, and carry no data."""
+        return printing.to_mermaid(self)
+
+    def _repr_svg_(self) -> str | None:
+        return printing.to_svg(self)
+
+
+_mark_as_coroutine_function(Graph.__call__)
+
+
+class _Tracer(Recorder):
+    """Records for later calls, which share nothing with this one but constants."""
+
+    def __init__(self, name: str) -> None:
+        Recorder.__init__(self, name)
+        self.parameters: dict[int, str] = {}  # by reference
+        self.has_returned = False
+
+    def declare(self, scanned: Any, name: str) -> tuple[Any, Any]:
+        """Return what the body gets for an argument, and what later arguments must match."""
+        if isinstance(scanned, np.ndarray | Lazy):
+            given = scanned._given if isinstance(scanned, Lazy) else scanned
+            reference = self.add_input(given)
+            self.parameters[reference] = name
+            if not isinstance(given, np.ndarray):
+                self.stand_ins[reference] = UNKNOWN
+            return new_value(self, reference), _INPUT
+        if type(scanned) is not Nest:
+            return scanned, scanned
+        if not scanned.holds((np.ndarray, Lazy)):
+            return scanned.container, scan(restore(scanned))
+        keys = scanned.keys or range(len(scanned.children))
+        parts = [self.declare(c, f"{name}[{k!r}]") for k, c in zip(keys, scanned.children)]  # noqa: B905
+        layout = scanned.layout()
+        rebuilt, pattern = (layout.build(*column) for column in zip(*parts, strict=True))
+        self.rebuilt[id(rebuilt)] = scan(rebuilt), None
+        return rebuilt, Nest(pattern, scanned.keys, [part[1] for part in parts], set())
+
+    def refer_to_result(self, result: Any) -> int:
+        self.has_returned = True
+        return Recorder.refer_to_result(self, result)
+
+    def container_input(self, nest: Nest) -> int:
+        """Each call returns containers of its own."""
+        if self.has_returned:
+            return self.pack(nest, NOWHERE)
+        return Recorder.container_input(self, nest)
+
+    def sources(self) -> dict[int, Input | Constant]:
+        relied_on = set(self.shapes_used)
+        for reference in reversed(range(len(self.entries))):
+            if reference in relied_on:
+                relied_on.update(self.entries[reference][2:])
+        sources: dict[int, Input | Constant] = {}
+        for reference, name in self.parameters.items():
+            given = self.inputs[~reference]
+            if isinstance(given, np.ndarray):
+                shape = given.shape if reference in relied_on else None
+                sources[reference] = Input(name=name, type=type_of(given), shape=shape)
+            else:
+                sources[reference] = Input(name=name, type=object)
+        for number, given in enumerate(self.inputs):
+            if ~number not in sources:
+                sources[~number] = Constant(value=_frozen(given))
+        return sources
+
+
+def trace(name: str, body: Callable[..., Any], args: Any, kwargs: Any) -> Graph:
+    signature = inspect.signature(body)
+    bound = signature.bind(*args, **kwargs)
+    bound.apply_defaults()
+    tape, traced = _Tracer(name), {}
+    try:
+        for parameter, argument in bound.arguments.items():
+            bound.arguments[parameter], traced[parameter] = tape.declare(scan(argument), parameter)
+        output, error = tape.run(body, bound.args, bound.kwargs)
+        if error is not None:
+            raise error
+        program = to_program(name, tape.sources(), tape.entries, output)
+    finally:
+        borrowing.give_back(tape.borrowed)
+    return Graph(name, program.nodes, program.output, None, signature, traced)
+
+
+def _frozen(value: Any) -> Any:
+    """Return `value` with a read-only copy of each array in it."""
+    if isinstance(value, np.ndarray):
+        value = value.copy(order="K")
+        value.flags.writeable = False
+        return value
+    nest = scan(value)
+    if type(nest) is not Nest:
+        return value
+    return nest.rebuild(_frozen) if nest.holds(np.ndarray) else nest.container
+
+
+def _match(traced: Any, given: Any, where: str) -> Iterator[Any]:
+    """Yield the inputs in `given`, and refuse it if the rest is not what was traced."""
+    if traced is _INPUT:
+        yield given.container if type(given) is Nest else given
+        return
+    if type(traced) is Nest:
+        given = scan(given)
+        if type(given) is Nest and type(given.container) is type(traced.container):
+            theirs = dict(zip(given.keys or itertools.count(), given.children))  # noqa: B905
+            ours = dict(zip(traced.keys or itertools.count(), traced.children))  # noqa: B905
+            if theirs.keys() == ours.keys():
+                for key, child in ours.items():
+                    yield from _match(child, theirs[key], f"{where}[{key!r}]")
+                return
+        raise TypeError(f"{where} does not have the structure that was traced: trace again")
+    # Comparing the text as well tells 0.0 from -0.0, and lets NaN match itself.
+    same = type(given) is type(traced) and (
+        repr(given) == repr(traced) if type(given) in SCALARS else given is traced or given == traced
+    )
+    if not same:
+        raise TypeError(
+            f"{where} was fixed as {traced!r} when it was traced. To make it an input, trace with "
+            f"aiorun.lazy({traced!r})"
+        )

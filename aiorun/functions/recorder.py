@@ -1,0 +1,201 @@
+"""Runs a function's body on `Value`s, and takes down what it does."""
+
+import collections
+import sys
+import types
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from aiorun.config import Effect
+from aiorun.functions import object_kernels, shapes
+from aiorun.functions.nests import Nest, scan
+from aiorun.functions.op import Op
+from aiorun.functions.recording_state import recorder
+from aiorun.functions.tape import Tape, current_errstate
+from aiorun.functions.value import Value, new_value
+from aiorun.graph.costs import SCALARS
+from aiorun.graph.kernel import Kernel
+from aiorun.graph.site import NOWHERE, Site
+
+
+
+class Recorder(Tape):
+    """Stands in for ops, and for NumPy, during one run of a body."""
+
+    def __init__(self, name: str) -> None:
+        Tape.__init__(self, name)
+        # The arguments' containers, rebuilt to hold `Value`s: each by id, with its original.
+        self.rebuilt: dict[int, tuple[Nest, Any]] = {}
+        self.shapes_used: set[int] = set()
+
+    def run(self, body: Callable[..., Any], args: Any, kwargs: Any) -> tuple[int, Exception | None]:
+        """Return the reference of the body's result, and the error that it ended in, if any."""
+        previous, self.root = recorder.set(self), sys._getframe()
+        try:
+            if kwargs:
+                kwargs = {name: self.wrap(arg) for name, arg in kwargs.items()}
+            output, error = self.refer_to_result(body(*map(self.wrap, args), **kwargs)), None
+            if self.rebuilt and any(nest.has_changed() for nest, _ in self.rebuilt.values()):
+                self.entries.clear()  # its ops would get the container as it was
+                raise TypeError(
+                    f"{self.name} changed a container of arrays that it was given, which its caller "
+                    "would not see. Change a copy, and return that"
+                )
+        except Exception as raised:
+            output, error = self.add_input(None), raised
+        finally:
+            recorder.reset(previous)
+            self.rebuilt.clear()
+            self.close()
+        if self.refusal is not None:
+            # NumPy may swallow one refusal and run into another, or report it as its own error.
+            (error, count), self.refusal = self.refusal, None
+            del self.entries[count:]
+            output = self.add_input(None)
+        return output, error
+
+    def record(self, kernel: Kernel, frame: FrameType, *operands: Any) -> Any:
+        """Add a node for the line that `frame` is running, and return its `Value`."""
+        if frame is self.frame and current_errstate() is self.errstate:
+            entry = [kernel, self.sites[frame.f_lasti]]
+        else:
+            entry = [kernel, self.locate(frame)]
+        for operand in operands:
+            if type(operand) is Value and operand._tape is self:
+                entry.append(operand._reference)
+            else:
+                entry.append(self.refer(operand, entry[1]))  # type: ignore[arg-type]
+        if kernel.writes:
+            self.check_writes(kernel, entry[2:])
+        value = Value()
+        value._tape = self
+        value._reference = len(self.entries)
+        self.entries.append(tuple(entry))
+        return value
+
+    def record_operator(self, kernel: Kernel, frame: FrameType, left: Any, right: Any) -> Any:
+        """`record`, unrolled for two operands and no write, which is most of what bodies do."""
+        if frame is self.frame and current_errstate() is self.errstate:
+            site = self.sites[frame.f_lasti]
+        else:
+            site = self.locate(frame)
+        a = left._reference if type(left) is Value and left._tape is self else self.refer(left)
+        b = right._reference if type(right) is Value and right._tape is self else self.refer(right)
+        value = Value()
+        value._tape = self
+        value._reference = len(self.entries)
+        self.entries.append((kernel, site, a, b))
+        return value
+
+    def append(self, kernel: Kernel, site: Site, *references: int) -> Value:
+        self.entries.append((kernel, site, *references))
+        return new_value(self, len(self.entries) - 1)
+
+    def call_op(self, op: Op[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.root is None:  # a task that the body started, with a copy of its context
+            return op.run(*args, **kwargs)
+        site = self.locate(sys._getframe(2), op.name)
+        blocks = not op.is_async and op.on != "loop"
+        kernel = object_kernels.op_kernel(op.name, op.effect, blocks, tuple(kwargs))
+        merges = op.effect is Effect.PURE
+        references = [
+            self.shared_input(arg) if merges and type(arg) in SCALARS else self.refer(arg, site)
+            for arg in (*args, *kwargs.values())
+        ]
+        return self.append(kernel, site, self.shared_input(op), *references)
+
+    def record_effect(self, name: str, frame: FrameType, fn: Any, args: Any, kwargs: Any) -> Any:
+        self.locate(frame, name)
+        kernel = object_kernels.effect_kernel(name, tuple(kwargs))
+        return self.record(kernel, frame, fn, *args, *kwargs.values())
+
+    def refer(self, operand: Any, site: Site = NOWHERE) -> int:
+        """Return the reference of `operand`, adding inputs and nodes for it as need be."""
+        kind = type(operand)
+        if kind is float or kind is np.ndarray:
+            return self.references.get(id(operand)) or self.shared_input(operand)
+        if kind in SCALARS:
+            # Equal small ints are one object, so sharing them would make plans depend on values.
+            return self.add_input(operand)
+        if isinstance(operand, Value):
+            if operand._tape is not self:
+                operand._tape.check_open()
+                self.refuse(f"this Value belongs to a call of {operand._tape.name}")
+            return operand._reference
+        return self.refer_to_scanned(scan(operand), site)
+
+    def refer_to_scanned(self, nest: Any, site: Site) -> int:
+        if type(nest) is not Nest:
+            return self.shared_input(nest)
+        if not nest.holds(Value):
+            return self.container_input(nest)
+        # An op that gets a whole argument gets the caller's own container, which it may change.
+        _, original = self.rebuilt.get(id(nest.container), (None, None))
+        return self.pack(nest, site) if original is None else self.shared_input(original)
+
+    def pack(self, nest: Nest, site: Site) -> int:
+        children = [self.refer(child, site) for child in nest.children]
+        kernel = object_kernels.pack_kernel(type(nest.container).__name__)
+        return self.append(kernel, site, self.shared_input(nest.layout()), *children)._reference
+
+    def refer_to_result(self, result: Any) -> int:
+        if type(result) is not Value and type(result) not in SCALARS:
+            result = scan(result)
+            for leaf in result.leaves() if type(result) is Nest else (result,):
+                if type(leaf) not in SCALARS and _hides_values(leaf):
+                    raise TypeError(
+                        f"{self.name} returned a {type(leaf).__name__}, in which nothing would be "
+                        "computed. Return tuples, lists, dicts or dataclasses"
+                    )
+        return self.refer(result)
+
+    def check_writes(self, kernel: Kernel, references: list[Any]) -> None:
+        for position in kernel.writes:
+            if references[position] < 0:
+                given = scan(self.inputs[~references[position]])
+                if isinstance(given, np.ndarray) or (type(given) is Nest and given.holds(np.ndarray)):
+                    self.refuse(
+                        "this writes to an array that the function has only borrowed. Write "
+                        "`x = x + y` for `x += y`, or start from a copy: `x = aiorun.lazy(x).copy()`"
+                    )
+
+    def wrap(self, argument: Any) -> Any:
+        """Return `argument` with a `Value` for each array in it."""
+        if isinstance(argument, np.ndarray):
+            return new_value(self, self.shared_input(argument))
+        if type(argument) in SCALARS:
+            return argument
+        nest = scan(argument)
+        if type(nest) is not Nest:
+            return argument
+        if not nest.holds(np.ndarray):
+            return nest.container
+        rebuilt = nest.rebuild(self.wrap)
+        self.rebuilt[id(rebuilt)] = scan(rebuilt), None if nest.holds(Value) else nest.container
+        return rebuilt
+
+    def given(self, value: Value) -> Any:
+        """Return the outside value that `value` stands for."""
+        return self.inputs[~value._reference]
+
+    def known(self, value: Value, relies_on_shape: bool = True) -> Any:
+        """Return something of `value`'s length, shape and dtype, or `shapes.UNKNOWN`."""
+        self.check_open()
+        reference = value._reference
+        is_array = reference < 0 and isinstance(self.inputs[~reference], np.ndarray)
+        known = self.inputs[~reference] if is_array else self.stand_in(reference)
+        if relies_on_shape and known is not shapes.UNKNOWN:
+            self.shapes_used.add(reference)
+        return known
+
+
+def _hides_values(result: Any) -> bool:
+    if isinstance(result, Value):
+        return False
+    if isinstance(result, types.GeneratorType | map | zip):
+        return True
+    held = result if type(result) is collections.deque else getattr(result, "__dict__", {}).values()
+    return any(type(item) is Value for item in held)

@@ -1,0 +1,293 @@
+"""Overlaps the steps of one run of a plan.
+
+Ops are tasks. Cheap kernels run on the loop, and the others on the compute pool, where a worker
+goes on with whatever its result made ready, so a chain of kernels costs one hop. Steps that have
+just become ready run first, which frees their operands early.
+
+A failure stops every step that comes later in the code. Earlier ones still run, as they would have
+step by step, and the earliest failure is the one raised: so it does not depend on timing.
+"""
+
+import asyncio
+import contextlib
+import functools
+import threading
+import time
+from typing import Any
+
+from aiorun import tracing
+from aiorun.cancellation import CancelToken, current_token
+from aiorun.errors import FailedPreconditionError
+from aiorun.functions.plan import Plan, Step
+from aiorun.graph.costs import CHEAP
+from aiorun.graph.kernel import CATCH, SKIPPED
+from aiorun.runtime import Runtime
+from aiorun.workers.slots import Slots
+
+LONGEST_TURN = 500_000.0  # nanoseconds of work on the loop, before other tasks get their turn
+OP_OVERHEAD = 10_000.0  # nanoseconds
+_BOOKKEEPING = 2_000.0  # nanoseconds for each step
+_LONGEST_SHIFT = 0.02  # seconds on a pool thread, before other callers get their turn
+
+
+class Scheduler:
+    """Pool threads share the counts and stacks with the loop, under `lock`. Tasks are the loop's."""
+
+    def __init__(self, plan: Plan, values: list[Any], runtime: Runtime) -> None:
+        self.plan = plan
+        self.values = values
+        self.runtime = runtime
+        self.loop = asyncio.get_running_loop()
+        self.lock = threading.Lock()
+        self.waits = plan.waits.copy()
+        self.readers = plan.readers.copy()
+
+        # Stacks of ready steps.
+        self.cheap: list[Step] = []
+        self.heavy: list[Step] = []
+        self.coroutines: list[Step] = []
+        self.blocking: list[Step] = []
+        self.costs: dict[int, float] = {}  # of the cheap ones
+
+        self.ops: dict[int, asyncio.Task[Any]] = {}
+        self.blocking_ops = 0
+        self.workers: set[asyncio.Task[None]] = set()
+        self.tokens: dict[int, CancelToken] = {}  # of the kernels that workers are running
+        self.alarm = asyncio.Event()
+
+        self.error: Exception | None = None
+        self.failed_at = self.stopped_after = len(values)
+        self.skipped: dict[int, set[type]] = {}  # each with the errors that `catch` is known to take
+
+    async def run(self, done: int) -> None:
+        """Run all but the first `done` steps."""
+        try:
+            await self.catch_up(done)
+            while True:
+                self.alarm.clear()
+                if self.take_turn():
+                    await asyncio.sleep(0)
+                elif self.is_busy():
+                    await self.alarm.wait()
+                elif self.error is None:
+                    return
+                else:
+                    raise self.error
+        finally:
+            await self.close()
+
+    async def catch_up(self, done: int) -> None:
+        """Account for the steps that ran in line, and stack those that are ready."""
+        ready, first = self.plan.roots.copy(), self.plan.steps[done].index
+        for count, step in enumerate(self.plan.steps[:done], 1):
+            ready += self.release(step)
+            if count % 256 == 0:
+                await asyncio.sleep(0)
+        ready.sort(key=lambda step: -step.index)
+        for count, step in enumerate(ready, 1):
+            if step.index >= first:
+                self.stack(step)
+            if count % 256 == 0:
+                await asyncio.sleep(0)
+
+    def is_busy(self) -> bool:
+        with self.lock:
+            waiting = self.cheap or self.heavy or self.coroutines or self.blocking
+            return bool(waiting or self.ops) or any(i < self.failed_at for i in self.tokens)
+
+    async def close(self) -> None:
+        """Cancel what is left. Coroutines get to clean up; a kernel on a thread is not awaited."""
+        self.fail(-1, None)
+        self.stop_later_steps()
+        for worker in self.workers:
+            worker.cancel()
+        if tasks := [*self.ops.values(), *self.workers]:
+            import anyio
+
+            with anyio.CancelScope(shield=True):
+                await asyncio.wait(tasks)
+
+    # On the loop
+
+    def take_turn(self) -> bool:
+        """Start or run what is ready. Return True if the time ran out first."""
+        spent = 0.0
+        while spent < LONGEST_TURN:
+            with self.lock:
+                may_block = self.blocking_ops < self.runtime.blocking_threads
+                stack = self.coroutines or (may_block and self.blocking) or self.cheap
+                if not stack:
+                    break
+                step = stack.pop()
+            if stack is not self.cheap:
+                self.start_op(step)
+                spent += OP_OVERHEAD
+            else:
+                spent += self.costs.pop(step.index) + _BOOKKEEPING
+                self.run_kernel(step, "loop")
+        self.stop_later_steps()
+        # A worker that has yet to take a step counts as idle.
+        wanted = min(len(self.tokens) + len(self.heavy), self.runtime.inter_op_threads)
+        for _ in range(wanted - len(self.workers)):
+            worker = self.loop.create_task(self.employ_thread())
+            self.workers.add(worker)
+            worker.add_done_callback(self.on_worker_done)
+        return spent >= LONGEST_TURN
+
+    def start_op(self, step: Step) -> None:
+        self.blocking_ops += step.node.kernel.blocks
+        task = self.ops[step.index] = self.loop.create_task(step.run(self.values))
+        task.add_done_callback(functools.partial(self.on_op_done, step, time.monotonic()))
+
+    def on_op_done(self, step: Step, start: float, task: asyncio.Task[Any]) -> None:
+        del self.ops[step.index]
+        self.blocking_ops -= step.node.kernel.blocks
+        self.trace(step, start, "task")
+        try:
+            self.finish(step, task.result())
+        except BaseException as error:
+            self.handle(step, error)
+            self.stop_later_steps()
+        self.alarm.set()
+
+    async def employ_thread(self) -> None:
+        slots = self.runtime.state_of(Scheduler, lambda runtime: Slots(runtime.inter_op_threads))
+        await slots.acquire()
+        try:
+            await self.runtime.compute.run(self.work)
+        finally:
+            slots.release()
+
+    def on_worker_done(self, worker: asyncio.Task[None]) -> None:
+        self.workers.remove(worker)
+        if (worker.cancelled() or worker.exception()) and self.failed_at >= 0:
+            error = FailedPreconditionError(f"the Runtime closed while {self.plan.name} ran")
+            error.__cause__ = None if worker.cancelled() else worker.exception()
+            self.fail(-1, error)
+        self.alarm.set()
+
+    def stop_later_steps(self) -> None:
+        if self.failed_at < self.stopped_after:
+            previous, self.stopped_after = self.stopped_after, self.failed_at
+            for index, task in self.ops.items():
+                if self.stopped_after < index <= previous:  # a second cancel would cut its clean-up
+                    task.cancel()
+
+    # On a pool thread
+
+    def work(self) -> None:
+        parent, end_of_shift = current_token.get(), time.monotonic() + _LONGEST_SHIFT
+        while time.monotonic() < end_of_shift:
+            with self.lock:
+                stack = self.cheap or self.heavy
+                if not stack:
+                    return
+                step = stack.pop()
+                token = self.tokens[step.index] = CancelToken(parent)
+                shares = self.heavy and len(self.workers) < self.runtime.inter_op_threads
+                loop_has_work = shares or self.coroutines or self.blocking
+            if loop_has_work or self.failed_at < self.stopped_after:
+                with contextlib.suppress(RuntimeError):  # the loop has closed
+                    self.loop.call_soon_threadsafe(self.alarm.set)
+            token.run(self.run_kernel, step, "thread")
+
+    # On either
+
+    def run_kernel(self, step: Step, device: str) -> None:
+        if step.index in self.skipped:
+            return self.finish(step, SKIPPED)
+        start = time.monotonic()
+        try:
+            if device == "thread" and step.node.kernel.when_heavy is not None:
+                result = step.node.kernel.when_heavy(*step.gather(self.values))
+            else:
+                result = step.run(self.values)
+        except (Exception, asyncio.CancelledError, SystemExit) as error:
+            return self.handle(step, error)
+        finally:
+            self.trace(step, start, device)
+        self.finish(step, result)
+
+    def trace(self, step: Step, start: float, device: str) -> None:
+        name = step.node.kernel.name
+        if tracing.listeners:
+            tracing.emit("node", name, start, function=self.plan.name, device=device)
+        if self.runtime.log_placement and not step.is_async:  # an op says where it runs itself
+            reason = "is cheap" if device == "loop" else "is not cheap, or follows one that is not"
+            self.runtime.report_placement(f"{name} in {self.plan.name}", device, reason)
+
+    def finish(self, step: Step, result: Any) -> None:
+        with self.lock:
+            self.tokens.pop(step.index, None)
+            if self.readers[step.index]:
+                self.values[step.index] = result
+            for follower in reversed(self.release(step)):
+                self.stack(follower)
+
+    def release(self, step: Step) -> list[Step]:
+        """Free the values that `step` was the last to read, and return the steps now ready."""
+        for source in step.reads:
+            self.readers[source] -= 1
+            if not self.readers[source]:
+                self.values[source] = None
+        ready = []
+        for follower in step.next:
+            self.waits[follower.index] -= 1
+            if not self.waits[follower.index]:
+                ready.append(follower)
+        return ready
+
+    def stack(self, step: Step) -> None:
+        if step.index > self.failed_at:
+            return
+        skipped = step.index in self.skipped
+        if step.is_async and not skipped:
+            (self.blocking if step.node.kernel.blocks else self.coroutines).append(step)
+        elif (cost := 0.0 if skipped else step.cost(step.gather(self.values))) <= CHEAP:
+            self.costs[step.index] = cost
+            self.cheap.append(step)
+        else:
+            self.heavy.append(step)
+
+    def handle(self, step: Step, raised: BaseException) -> None:
+        """Skip ahead to each `catch` that takes the error, or else fail."""
+        error = step.node.blame(raised)
+        with self.lock:
+            region = self.caught_region(step, error) if step.index in self.plan.catchable else None
+            for index in region or ():
+                self.skipped.setdefault(index, set()).add(type(error))
+        if region:
+            self.finish(step, SKIPPED)
+        else:
+            self.fail(step.index, error)
+
+    def caught_region(self, failed: Step, error: Exception) -> set[int] | None:
+        """Return the steps that `error` spoils, if every use of them ends in a matching `catch`."""
+        region, pending = {failed.index}, [failed]
+        while pending:
+            step = pending.pop()
+            users = [user for user in step.next if step.index in user.node.inputs]
+            if step.index == self.plan.output or (not users and self.plan.needed[step.index]):
+                return None
+            for user in users:
+                kernel, inputs, _ = user.node
+                catches = kernel is CATCH and inputs[2] != step.index
+                if catches and isinstance(error, self.values[inputs[1]]):
+                    continue
+                if user.index not in region and type(error) not in self.skipped.get(user.index, ()):
+                    region.add(user.index)
+                    pending.append(user)
+        return region
+
+    def fail(self, index: int, error: Exception | None) -> None:
+        """Make `error` the outcome, unless an earlier step has failed."""
+        with self.lock:
+            self.tokens.pop(index, None)
+            if index > self.failed_at:
+                return
+            self.failed_at, self.error = index, error
+            for stack in self.cheap, self.heavy, self.coroutines, self.blocking:
+                stack[:] = [step for step in stack if step.index < index]
+            for running, token in self.tokens.items():
+                if running > index:
+                    token.cancel()

@@ -1,0 +1,187 @@
+"""The record of one run of a function's body.
+
+The entries say what was done and where, but not to what: every outside value is an input. So they
+are the key under which the plan is cached. A reference is an entry's number, or `~n` for input n.
+"""
+
+import contextvars
+from collections.abc import Sequence
+from types import FrameType
+from typing import Any, NoReturn
+
+import numpy as np
+
+from aiorun.errors import FailedPreconditionError, user_line
+from aiorun.functions import borrowing, shapes
+from aiorun.functions.bytecode import Errstate, Guard, code_info
+from aiorun.functions.nests import Nest, restore
+from aiorun.graph.kernel import Constant, Input, Kernel, type_of
+from aiorun.graph.program import Node, Program, checked
+from aiorun.graph.site import Site
+
+Entry = tuple[Any, ...]  # a kernel, a site, and a reference to each operand
+
+
+def _find_errstate() -> contextvars.ContextVar[Any]:
+    """Return the variable that holds NumPy's errstate: `np.geterr()` is too slow for each node."""
+    context = contextvars.Context()
+    context.run(np.seterr, all="ignore")
+    [variable] = context
+    return variable
+
+
+current_errstate = _find_errstate().get
+
+
+class Tape:
+    """Takes down nodes and inputs. `Recorder` adds the handling of `Value`s."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.entries: list[Entry] = []
+        self.inputs: list[Any] = []
+        self.types: list[Any] = []
+        self.references: dict[int, int] = {}  # of inputs, by id
+        self.borrowed: list[Any] = []
+        self.bases: list[Any] = []  # borrowed only while the body runs
+        self.containers: list[tuple[int, Nest]] = []
+        self.stand_ins: dict[int, Any] = {}
+        self.refusal: tuple[Exception, int] | None = None
+
+        self.root: FrameType | None = None  # the frame that calls the body, while it does
+        self.ambient = current_errstate()
+        # Looked up again only when a node comes from another frame, or under another errstate.
+        self.frame: FrameType | None = None
+        self.errstate = self.ambient
+        self.sites: dict[int, Site] = {}
+
+    def refuse(self, problem: str) -> NoReturn:
+        """Raise a `TypeError` that the call will end in, even if the body catches it."""
+        self.check_open()
+        error = TypeError(f"{user_line()}: {problem}")
+        self.refusal = self.refusal or (error, len(self.entries))
+        raise error
+
+    def check_open(self) -> None:
+        if self.root is None:
+            raise FailedPreconditionError(
+                f"this Value belongs to a call of {self.name} that has ended. Return values from "
+                "a function, in tuples, lists, dicts or dataclasses, rather than storing them"
+            )
+
+    def locate(self, frame: FrameType, op: str | None = None) -> Site:
+        """Return the user's line at or above `frame`, and refuse a handler that would miss it."""
+        self.check_open()
+        user, site = frame, None
+        errstate, cacheable = current_errstate(), True
+        outer: FrameType | None = frame
+        while outer is not None and outer is not self.root:
+            info = code_info(outer)
+            if info.is_ours:
+                cacheable = cacheable and site is not None
+            else:
+                if site is None:
+                    user, is_set = outer, errstate is not self.ambient
+                    self.sites = info.sites_under(outer, _settings()) if is_set else info.sites
+                    site = self.sites[outer.f_lasti]
+                if info.guards:
+                    cacheable = cacheable and outer is not user
+                    self.check_guard(info.guard_at(outer.f_lasti), op)
+            outer = outer.f_back
+        self.frame = frame if cacheable and op is None else None
+        self.errstate = errstate
+        return site or code_info(frame).sites[frame.f_lasti]
+
+    def check_guard(self, guard: Guard, op: str | None) -> None:
+        if op is not None and guard:
+            self.refuse(
+                f"{op} is called inside `try` or `with`, but runs after the body has left that "
+                f"block. Use `{op}(...).catch(Error, default)`, or move the block into the op or "
+                f"around `await {self.name}(...)`"
+            )
+        if Guard.EXCEPT in guard:
+            self.refuse(
+                "this is inside `try`, but is computed after the body has left that block. Use "
+                "`value.catch(Error, default)`, or move the block into an op"
+            )
+
+    def add_input(self, value: Any) -> int:
+        self.inputs.append(value)
+        self.types.append(type_of(value))
+        return -len(self.inputs)
+
+    def shared_input(self, value: Any) -> int:
+        """Return the same reference each time for one object, so that equal nodes can merge."""
+        reference = self.references.get(id(value))
+        if reference is None:
+            reference = self.references[id(value)] = self.add_input(value)
+            if isinstance(value, np.ndarray):
+                self.borrow(value)
+        return reference
+
+    def borrow(self, array: Any) -> None:
+        borrowing.borrow(array, self.borrowed)
+        base = array.base
+        if base is not None and isinstance(base, np.ndarray):
+            borrowing.borrow(base, self.bases)
+
+    def container_input(self, nest: Nest) -> int:
+        """Take a container of plain values, which the body may go on to change."""
+        reference = self.add_input(nest.container)
+        self.containers.append((reference, nest))
+        if nest.holds(np.ndarray):
+            for leaf in nest.leaves():
+                if isinstance(leaf, np.ndarray):
+                    self.borrow(leaf)
+        return reference
+
+    def close(self) -> None:
+        """End the recording. The arrays stay borrowed."""
+        self.root = self.frame = None
+        if self.bases:
+            borrowing.give_back(self.bases)
+        for reference, nest in self.containers:
+            if nest.has_changed():
+                self.inputs[~reference] = restore(nest)
+
+    def has_dtype(self, reference: int, dtype: Any) -> bool:
+        """Whether the value is sure to be an ordinary array of `dtype`."""
+        known = self.stand_in(reference)
+        return isinstance(dtype, np.dtype) and type_of(known) is dtype
+
+    def stand_in(self, reference: int) -> Any:
+        """Return an array of the value's shape and dtype, a list of them, or `shapes.UNKNOWN`."""
+        known, pending = self.stand_ins, [reference]
+        while pending:
+            wanted = pending.pop()
+            if wanted in known:
+                continue
+            if wanted < 0:
+                known[wanted] = shapes.stand_in(self.inputs[~wanted])
+                continue
+            kernel, _, *operands = self.entries[wanted]
+            if kernel.is_async:
+                known[wanted] = shapes.UNKNOWN
+            elif missing := [operand for operand in operands if operand not in known]:
+                pending += [wanted, *missing]
+            else:
+                known[wanted] = shapes.infer(kernel, [known[operand] for operand in operands])
+        return known[reference]
+
+
+def _settings() -> Errstate:
+    return (*np.geterr().items(), ("call", np.geterrcall()))
+
+
+def to_program(
+    name: str, sources: dict[int, Input | Constant], entries: Sequence[Entry], output: int
+) -> Program:
+    """Make a graph of `entries`. `sources` has the kernel for each input's reference, in order."""
+    numbers = [*range(len(sources), len(sources) + len(entries)), *[0] * len(sources)]
+    for number, reference in enumerate(sources):
+        numbers[reference] = number
+    nodes = [Node(source) for source in sources.values()]
+    kernel: Kernel
+    for _, (kernel, site, *operands) in checked(entries):
+        nodes.append(Node(kernel, tuple([numbers[operand] for operand in operands]), site))
+    return Program(name, tuple(nodes), numbers[output])

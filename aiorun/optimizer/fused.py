@@ -1,0 +1,130 @@
+"""The kernel that a run of element-wise nodes becomes.
+
+Step by step, it is the code as written. Large arrays are walked in blocks instead, but only while
+nothing goes wrong: at the first floating-point flag or error the steps start again on whole arrays,
+so that every warning and error is NumPy's own.
+"""
+
+import contextlib
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from aiorun.graph import costs
+from aiorun.graph.kernel import Kernel
+from aiorun.graph.numpy_kernels import GETITEM, element_cost
+from aiorun.graph.program import Node
+from aiorun.graph.site import apply, gatherer
+from aiorun.optimizer.blocks import SMALLEST_BLOCKED, run_in_blocks
+
+
+def fused_kernel(is_scalar: list[bool], nodes: list[Node], results: list[int]) -> Kernel:
+    """Return a kernel that runs `nodes`, and gives one result or a tuple of them.
+
+    Values are numbered with the operands first (`is_scalar` has an entry for each), then `nodes`.
+    """
+    fused = _Fused(is_scalar, nodes, results)
+    names = [node.kernel.name for node in nodes]
+    shown = names if len(names) <= 12 else [*names[:10], f"{len(names) - 10} more"]
+    has_views = any(result in fused.views for result in results)
+    return Kernel(
+        name=f"fused[{' '.join(shown)}]",
+        fn=fused.run,
+        when_heavy=fused.run_heavy,
+        cost=fused.cost,
+        aliases=None if has_views else (),
+        checks=bool(nodes[0].site.errstate),
+    )
+
+
+class _Fused:
+    def __init__(self, is_scalar: list[bool], nodes: list[Node], results: list[int]) -> None:
+        numbered = dict(enumerate(nodes, len(is_scalar)))
+        # Slices of the operands ride along, or each one in a stencil would end a run.
+        self.views = {i: node for i, node in numbered.items() if node.kernel is GETITEM}
+        self.arithmetic = {i: node for i, node in numbered.items() if i not in self.views}
+        self.results = results
+        read = {i for node in self.arithmetic.values() for i in node.inputs}
+        sized = [i for i in read if i in self.views or (i < len(is_scalar) and not is_scalar[i])]
+        self.get_arrays = gatherer(sized)
+        self.fixed_cost = costs.CALL * len(nodes)
+        self.element_cost = sum(element_cost(n.kernel.name) for n in self.arithmetic.values())
+
+        # A result takes the slot of a value that is no longer needed, which frees that value.
+        last_use = {source: index for index, node in numbered.items() for source in node.inputs}
+        slots, spare, count = list(range(len(is_scalar))), list[int](), len(is_scalar)
+        self.steps = []
+        for index, node in numbered.items():
+            step = node.site.bind(node.kernel, [slots[i] for i in node.inputs])
+            dead = {i for i in node.inputs if i in numbered and last_use[i] == index}
+            spare += [slots[i] for i in dead.difference(results)]
+            slots.append(spare.pop() if spare else (count := count + 1) - 1)
+            self.steps.append((slots[index], step))
+        self.blame = {step: node for (_, step), node in zip(self.steps, nodes, strict=True)}
+        self.empty_slots = [None] * (count - len(is_scalar))
+        self.get_results = operator.itemgetter(*[slots[result] for result in results])
+
+    def cost(self, args: Sequence[Any]) -> float:
+        return self.fixed_cost + self.element_cost * self.size(args)
+
+    def size(self, args: Sequence[Any]) -> float:
+        """Bound the size of each step's result."""
+        try:
+            return costs.broadcast_size(self.get_arrays(self.with_views(args) if self.views else args))
+        except Exception:
+            return costs.UNKNOWN
+
+    def with_views(self, args: Sequence[Any]) -> list[Any]:
+        values = [*args, *[None] * len(self.steps)]
+        for index, node in self.views.items():
+            owner, key = values[node.inputs[0]], values[node.inputs[1]]
+            if costs.subscript((owner, key)) != costs.CALL:
+                raise NotImplementedError("this index does more than take a view")
+            values[index] = owner[key]
+        return values
+
+    def run(self, *args: Any) -> Any:
+        values = [*args, *self.empty_slots]
+        try:
+            for slot, step in self.steps:
+                values[slot] = step(values)
+        except Exception as error:
+            self.blame[step].blame(error)
+            raise
+        return self.get_results(values)
+
+    def run_heavy(self, *args: Any) -> Any:
+        if SMALLEST_BLOCKED <= self.size(args) < costs.UNKNOWN:
+            with contextlib.suppress(Exception):
+                return self.run_by_shape(args)
+        return self.run(*args)
+
+    def run_by_shape(self, args: Sequence[Any]) -> Any:
+        """Run the steps of each shape together, smallest first, as broadcasting only enlarges."""
+        values = self.with_views(args)
+        shapes = [value.shape if type(value) is np.ndarray else () for value in values]
+        stages: dict[tuple[int, ...], dict[int, Node]] = {}
+        for index, node in self.arithmetic.items():
+            distinct = {shapes[i] for i in node.inputs} - {()}
+            shape = distinct.pop() if len(distinct) == 1 else np.broadcast_shapes(*distinct)
+            if 0 in shape:
+                raise NotImplementedError("broadcasting shrinks this step to nothing")
+            shapes[index] = shape
+            stages.setdefault(shape, {})[index] = node
+        kept = set(self.results)
+        for index, node in self.arithmetic.items():
+            kept.update(i for i in node.inputs if shapes[i] != shapes[index])
+
+        modes = np.geterr() | dict(node.site.errstate)
+        traps: Any = {flag: "ignore" if modes[flag] == "ignore" else "raise" for flag in np.geterr()}
+        with np.errstate(**traps):
+            for shape in sorted(stages, key=lambda shape: (math.prod(shape), len(shape))):
+                if math.prod(shape) >= SMALLEST_BLOCKED:
+                    run_in_blocks(stages[shape], shape, values, kept)
+                else:
+                    for index, node in stages[shape].items():
+                        values[index] = apply(node.kernel, [values[i] for i in node.inputs])
+        return operator.itemgetter(*self.results)(values)

@@ -1,0 +1,114 @@
+"""Fuses runs of element-wise nodes.
+
+Only neighbours fuse, so nothing moves past anything else, and errors keep their order.
+"""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from aiorun.graph import costs
+from aiorun.graph.analysis import catchable
+from aiorun.graph.kernel import ITEM, Constant, Form, Input, Kernel
+from aiorun.graph.numpy_kernels import GETITEM
+from aiorun.graph.program import DROPPED, Builder, Node, Program, checked
+from aiorun.optimizer.fused import fused_kernel
+
+_LONGEST = 128  # steps; more could not run on the loop, however small the arrays
+_MOST_OPS_TRACKED = 16
+
+
+def fuse(program: Program) -> Program:
+    nodes = program.nodes
+    groups = {group[-1]: group for run in _runs(program) for group in _groups(run, nodes)}
+    if not groups:
+        return program
+    fused = {member for group in groups.values() for member in group}
+    last_use = {source: index for index, node in checked(nodes) for source in node.inputs}
+    last_use[program.output] = len(nodes)
+    builder, numbers = Builder(), [DROPPED] * len(nodes)
+    for index, node in checked(nodes):
+        if index not in fused:
+            numbers[index] = builder.add(node.renumber(numbers))
+        elif group := groups.get(index):
+            results = [member for member in group if last_use.get(member, 0) > index] or [index]
+            whole = builder.add(_fuse(nodes, group, results).renumber(numbers))
+            for position, member in enumerate(results):
+                numbers[member] = whole
+                if len(results) > 1:
+                    numbers[member] = builder.add(Node(ITEM, (whole, builder.constant(position))))
+    output = numbers[program.output]
+    return dataclasses.replace(program, nodes=tuple(builder.nodes), output=output, after=None)
+
+
+def _fuse(nodes: Sequence[Node], group: list[int], results: list[int]) -> Node:
+    members = set(group)
+    operands = [*dict.fromkeys(i for m in group for i in nodes[m].inputs if i not in members)]
+    local = {index: position for position, index in enumerate(operands + group)}
+    kernel = fused_kernel(
+        [_is_scalar(nodes[index].kernel) for index in operands],
+        [nodes[member].renumber(local) for member in group],
+        [local[member] for member in results],
+    )
+    return Node(kernel, tuple(operands))
+
+
+def _runs(program: Program) -> Iterator[list[int]]:
+    """Yield stretches of neighbours that wait for the same ops, under the same `np.errstate`."""
+    nodes, caught = program.nodes, catchable(program)
+    ops: list[frozenset[int]] = []
+    run: list[int] = []
+    computed: set[int] = set()  # the run's element-wise members
+    for index, node in checked(nodes):
+        upstream = frozenset[int]().union(*[ops[i] for i in node.inputs])
+        stands_for_them = node.kernel.is_async or len(upstream) > _MOST_OPS_TRACKED
+        ops.append(frozenset([index]) if stands_for_them else upstream)
+        if node.kernel.form is Form.SOURCE:
+            continue
+        fits = index not in caught and (
+            node.kernel.form is Form.ELEMENTWISE
+            or (node.kernel is GETITEM and _class_of(nodes[node.inputs[1]].kernel) in _INDICES)
+        )
+        if run and not (
+            fits
+            and ops[index] == ops[run[0]]
+            and node.site.errstate == nodes[run[0]].site.errstate
+            and (node.kernel is not GETITEM or node.inputs[0] not in computed)
+        ):
+            yield run
+            run, computed = [], set()
+        if fits:
+            run.append(index)
+            if node.kernel is not GETITEM:
+                computed.add(index)
+    yield run
+
+
+def _groups(run: list[int], nodes: Sequence[Node]) -> Iterator[list[int]]:
+    """Cut `run` wherever no value crosses, so that independent chains stay independent."""
+    last_use = {source: member for member in run for source in nodes[member].inputs}
+    group, reach = [], -1
+    for member in run:
+        group.append(member)
+        reach = max(reach, last_use.get(member, -1))
+        if reach <= member or len(group) == _LONGEST:
+            if any(nodes[index].kernel is not GETITEM for index in group):
+                yield group
+            group, reach = [], -1
+
+
+_INDICES = {int, slice, tuple}
+
+
+def _is_scalar(kernel: Kernel) -> bool:
+    if isinstance(kernel, Constant) and type(kernel.value) is np.ndarray:
+        return kernel.value.ndim == 0 and kernel.value.dtype in costs.NUMERIC_DTYPES
+    return _class_of(kernel) in costs.SCALARS
+
+
+def _class_of(kernel: Kernel) -> type | None:
+    """Return the class of a source's value. None if it is unknown, or an array's."""
+    if isinstance(kernel, Input) and isinstance(kernel.type, type):
+        return kernel.type
+    return type(kernel.value) if isinstance(kernel, Constant) else None
