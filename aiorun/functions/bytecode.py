@@ -9,7 +9,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from aiorun.errors import _PACKAGE
-from aiorun.graph.site import Site
+from aiorun.graph.site import Site, make_namespace
 
 Errstate = tuple[tuple[str, Any], ...]
 
@@ -27,13 +27,10 @@ class Sites(dict[int, Site]):
     """The `Site` of each instruction of some code, under one errstate. One line has one site."""
 
     def __init__(self, frame: FrameType, errstate: Errstate) -> None:
-        code, names = frame.f_code, frame.f_globals
+        code = frame.f_code
         spans = [(start, line) for start, _, line in code.co_lines() if line]
         self.starts, self.lines = [start for start, _ in spans], [line for _, line in spans]
-        namespace = {
-            "__name__": names.get("__name__", "<string>"),
-            "__warningregistry__": names.setdefault("__warningregistry__", {}),
-        }
+        namespace = make_namespace(frame.f_globals)
         make = functools.partial(Site, code.co_filename, function=code.co_name)
         self.at_line = functools.cache(lambda at: make(at, namespace=namespace, errstate=errstate))
 

@@ -68,7 +68,8 @@ class Graph(Program):
         return self._run(inputs)
 
     async def _run(self, inputs: list[Any]) -> Any:
-        runtime, borrowed = current_runtime(), list[Any]()
+        borrowed: list[Any] = []
+        runtime = current_runtime()
         planner: Planner | None = vars(self)["_planner"]
         if planner is None or not planner.suits(runtime.optimizer):
             build = functools.partial(Program, self.name, self.nodes, self.output, self.after)
@@ -106,12 +107,13 @@ class Graph(Program):
 
     @functools.cached_property
     def _plain_arity(self) -> int | None:
-        """The number of parameters, if each is positional and is one input."""
+        """The number of inputs, if they are the first parameters and the rest were left out."""
+        count = len(self._inputs)
         plain = all(
-            self.traced[name] is _INPUT and parameter.kind <= parameter.POSITIONAL_OR_KEYWORD
-            for name, parameter in self.signature.parameters.items()
+            self.traced[p.name] is (_INPUT if at < count else p.default) and p.kind < p.VAR_POSITIONAL
+            for at, p in enumerate(self.signature.parameters.values())
         )
-        return len(self.traced) if plain else None
+        return count if plain else None
 
     @functools.cached_property
     def _size(self) -> int:

@@ -116,7 +116,7 @@ class Recorder(Tape):
         """Return the reference of `operand`, adding inputs and nodes for it as need be."""
         kind = type(operand)
         if kind is float or kind is np.ndarray:
-            return self.references.get(id(operand)) or self.shared_input(operand)
+            return self.shared_input(operand)
         if kind in SCALARS:
             # Equal small ints are one object, so sharing them would make plans depend on values.
             return self.add_input(operand)
@@ -165,7 +165,7 @@ class Recorder(Tape):
     def wrap(self, argument: Any) -> Any:
         """Return `argument` with a `Value` for each array in it."""
         if isinstance(argument, np.ndarray):
-            return new_value(self, self.shared_input(argument))
+            return new_value(self, self.argument_input(argument))
         if type(argument) in SCALARS:
             return argument
         nest = scan(argument)

@@ -119,10 +119,18 @@ class Tape:
                 self.borrow(value)
         return reference
 
+    def argument_input(self, array: Any) -> int:
+        """Take an array argument. Its base stays writable: others may be filling the rest of it."""
+        if id(array) not in self.references:
+            self.references[id(array)] = self.add_input(array)
+            borrowing.borrow(array, self.borrowed)
+        return self.references[id(array)]
+
     def borrow(self, array: Any) -> None:
+        """Borrow a captured array. `table[0]` is a new view each time, so guard `table` too."""
         borrowing.borrow(array, self.borrowed)
         base = array.base
-        if base is not None and isinstance(base, np.ndarray):
+        if isinstance(base, np.ndarray):
             borrowing.borrow(base, self.bases)
 
     def container_input(self, nest: Nest) -> int:

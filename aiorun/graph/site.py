@@ -6,6 +6,7 @@ function that recorded it.
 """
 
 import ast
+import builtins
 import functools
 import operator
 from collections.abc import Callable, Sequence
@@ -44,6 +45,15 @@ def gatherer(indices: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]
     return operator.itemgetter(slice(indices[0], indices[0] + 1) if indices else slice(0))
 
 
+def make_namespace(names: dict[str, Any]) -> dict[str, Any]:
+    """Return as much of a module's globals as warnings and imports read from a frame."""
+    return {
+        "__name__": names.get("__name__", "<string>"),
+        "__warningregistry__": names.setdefault("__warningregistry__", {}),
+        "__builtins__": vars(builtins),
+    }
+
+
 class Site:
     """A line of the user's code, with the `np.errstate` that the function's body set there."""
 
@@ -60,7 +70,7 @@ class Site:
         self.file = file
         self.line = line
         self.function = function
-        self.namespace = namespace or {"__name__": "aiorun"}  # the globals that warnings read
+        self.namespace = namespace or make_namespace({"__name__": "aiorun"})
         self.errstate = errstate
         self._codes: dict[str, CodeType] = {}
 
