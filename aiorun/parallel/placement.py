@@ -155,8 +155,9 @@ class Placement:
 
     def _judge(self, sample: Sample) -> Workload:
         # The cap keeps a sleeper, which queues for a core whenever it wakes, from seeming busy.
-        ready = min(sample.cpu + min(sample.delay, 5 * sample.cpu), sample.wall)
-        if ready <= 0:
+        delay = min(sample.delay, 5 * sample.cpu) if sample.sleeps else sample.delay
+        ready = min(sample.cpu + delay, sample.wall)
+        if sample.cpu <= 0:
             return Workload.WAITS
         share = ready / sample.wall
         cores = share * sample.overlap

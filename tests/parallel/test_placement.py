@@ -63,6 +63,12 @@ def test_short_calls_that_keep_each_other_from_starting_hold_the_gil():
     assert placement.workload is Workload.HOLDS_GIL
 
 
+def test_a_call_that_never_slept_computes_however_starved_it_was():
+    placement = Placement(2, 2)
+    placement.record(Sample(wall=0.1, cpu=0.002, delay=0.098, sleeps=0))
+    assert placement.workload is Workload.COMPUTES
+
+
 def test_a_call_that_fills_the_cores_through_blas_is_not_mistaken_for_the_gil():
     placement = Placement(2, 2)
     placement.record(
