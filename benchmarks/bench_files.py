@@ -15,7 +15,7 @@ from aiorun import Dataset, parse_example
 from benchmarks.harness import compare, loop_lag, peer
 
 ROWS = 200_000
-TF_ROWS = 4_000  # tf.data hands over one element at a time, so it gets a shorter run
+TF_ROWS = 3_000  # tf.data hands over one element at a time, so it gets a shorter run
 
 
 def rows(count):
@@ -35,11 +35,19 @@ async def race(title, dataset, plain, tf_dataset=None, count=ROWS):
         async for _ in dataset:
             pass
 
-    contestants = {"aiorun, async for": ours, "aiorun, for": lambda: drain(dataset)}
+    async def in_batches():
+        async for batch in dataset.batch(1024, collate=list):
+            drain(batch)
+
+    contestants = {
+        "aiorun, async for": ours,
+        "aiorun, for": lambda: asyncio.to_thread(drain, dataset),
+    }
+    contestants["aiorun, lists of 1024"] = in_batches
     contestants |= {name: lambda read=read: drain(read()) for name, read in plain.items()}
     counts = dict.fromkeys(contestants, count)
     if tf_dataset is not None:
-        contestants["tf.data"] = lambda: drain(tf_dataset.take(TF_ROWS).as_numpy_iterator())
+        contestants["tf.data"] = lambda: drain(tf_dataset.take(TF_ROWS))
         counts["tf.data"] = TF_ROWS
     await compare(title, contestants, items=counts, rounds=3)
     async with loop_lag(title):
@@ -144,7 +152,7 @@ async def tfrecord(path, tf, count=50_000):
         await race("TFRecord", Dataset.read_tfrecord(path), plain, theirs, count)
 
 
-async def example(path, tf, count=20_000):
+async def example(path, tf, count=10_000):
     if not tf:
         return
     write_examples(path, tf, count)
@@ -160,9 +168,9 @@ async def example(path, tf, count=20_000):
     batched = tf.data.TFRecordDataset(str(path)).batch(256)
     batched = batched.map(lambda records: tf.io.parse_example(records, spec), tf.data.AUTOTUNE)
     contestants = {
-        "aiorun": lambda: drain(ours.batch(256)),
-        "tf.data, parse then batch": lambda: drain(theirs.batch(256).as_numpy_iterator()),
-        "tf.data, batch then parse": lambda: drain(batched.as_numpy_iterator()),
+        "aiorun": lambda: asyncio.to_thread(drain, ours.batch(256)),
+        "tf.data, parse then batch": lambda: drain(theirs.batch(256)),
+        "tf.data, batch then parse": lambda: drain(batched),
     }
     await compare("TFRecord, parsed, in batches of 256", contestants, items=count, rounds=3)
 

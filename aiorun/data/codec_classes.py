@@ -77,7 +77,7 @@ def attributes_of(value: object) -> dict[str, Any]:
 
 def rebuild(cls: Any, names: list[str], items: list[Any]) -> Any:
     if issubclass(cls, tuple):
-        if len(items) != len(cls._fields):  # type: ignore[attr-defined]
+        if len(items) != len(cls._fields):
             raise ValueError(f"wrong number of fields for {cls.__qualname__}")
         return tuple.__new__(cls, items)
     value, slots = object.__new__(cls), _slots(cls)
