@@ -13,6 +13,7 @@ import weakref
 from collections.abc import Callable, Coroutine, Iterator
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
+from aiorun import tracing
 from aiorun.arguments import check_count
 from aiorun.cancellation import current_token
 from aiorun.config import OptimizerConfig
@@ -93,6 +94,7 @@ class Runtime:
         self._closing = threading.Lock()
         self._entered = False
         self._outer: Runtime | None = None
+        tracing.register(self)
 
     @property
     def compute(self) -> "ThreadPool":
@@ -121,6 +123,11 @@ class Runtime:
         """Whether a worker process is up. Asking starts none."""
         pool = self._processes
         return pool is not None and pool.ready > 0
+
+    def loads(self) -> list[tracing.Load]:
+        """Return how full the blocking threads, the CPU budget and the processes are."""
+        parts = () if self.closed else (self.blocking, self.cpu_gate, self._processes)
+        return [part.load for part in parts if part is not None]
 
     def run_blocking(self, fn: Callable[..., T], /, *args: Any) -> Coroutine[Any, Any, T]:
         """Await `fn(*args)`, called on a thread that may block.

@@ -10,6 +10,7 @@ from typing import Any
 from aiorun.data.places import DRIVER, LOOP, OwnThread, move_to
 from aiorun.data.scope import Scope
 from aiorun.data.signal import Signal
+from aiorun.data.tracer import Tracer
 from aiorun.runtime import Runtime
 
 
@@ -26,6 +27,8 @@ class Meter:
 
 
 class Run:
+    tracer: Tracer  # set before the first stage opens
+
     def __init__(self, runtime: Runtime, scope: Scope) -> None:
         self.runtime = runtime
         self.scope = scope

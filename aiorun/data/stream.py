@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import copy
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -11,6 +12,7 @@ from functools import partial
 from operator import length_hint
 from typing import Any, NamedTuple
 
+from aiorun import tracing
 from aiorun.data.checkpoint import Checkpoint, check_saveable, reseeded, unseeded_values
 from aiorun.data.chunk import Chunk, Mark, Position
 from aiorun.data.home import Home
@@ -29,6 +31,7 @@ from aiorun.data.run import Context, Run
 from aiorun.data.scope import Scope
 from aiorun.data.signal import Signal
 from aiorun.data.stages.base import Node, Stage
+from aiorun.data.tracer import Tracer
 from aiorun.errors import FailedPreconditionError
 from aiorun.runtime import current_runtime
 
@@ -147,7 +150,11 @@ class Stream:
         try:
             root = self._root or await self._open()
             before = root.position
-            if (chunk := await root.pull(need=self.need)) is not None:
+            start = time.monotonic() if tracing.detailed else None
+            chunk = await root.pull(need=self.need)
+            if start is not None:
+                self.run.tracer.waited(start)
+            if chunk is not None:
                 return self._deliver(chunk, before)
             after = root.position
             await self.run.scope.close()
@@ -187,6 +194,7 @@ class Stream:
         await move_to(DRIVER)
         self._unregister = self.run.runtime.on_close(self.aclose)
         self.planned = await plan(pipeline, self.run.runtime.optimizer)
+        self.run.tracer = Tracer(self.planned, self.pipeline.node.line)
         self._root = self.planned.start(self.context, self.start.state)
         return self._root
 
@@ -223,6 +231,8 @@ class Stream:
         if not self._closing.acquire(blocking=False):
             return False
         self.closed, self.cursor = True, iter(())
+        if tracing.detailed and self._root is not None and not self._ended:
+            self.run.tracer.waited(None)
         self._changed.notify()
         if self._home.is_gone or self.run.runtime.closed:  # and so are the tasks
             self._finish_close()

@@ -1,6 +1,7 @@
 """Runs a plan: in a straight line while nothing could overlap, then under a scheduler."""
 
 import asyncio
+import time
 from typing import Any
 
 from aiorun import tracing
@@ -15,25 +16,30 @@ async def execute(plan: Plan, inputs: list[Any]) -> Any:
     runtime = current_runtime()
     values = inputs + plan.blank
     done, spent = 0, 0.0
-    for step in () if tracing.listeners or runtime.log_placement else plan.line:
-        try:
-            if step.is_async:
-                cost = OP_OVERHEAD
-                values[step.index] = await step.run(values)
-            elif (cost := step.cost(step.gather(values))) <= CHEAP:
-                values[step.index] = step.run(values)
-            else:
-                break
-        except Exception as error:
-            blamed = step.node.blame(error)
-            raise blamed from blamed.__cause__
-        for index in step.frees:
-            values[index] = None
-        done += 1
-        spent += cost
-        if spent > LONGEST_TURN:
-            spent = 0.0
-            await asyncio.sleep(0)
-    if done < len(plan.steps):
-        await Scheduler(plan, values, runtime).run(done)
+    start = time.monotonic() if tracing.listeners else None
+    try:
+        for step in () if tracing.detailed or runtime.log_placement else plan.line:
+            try:
+                if step.is_async:
+                    cost = OP_OVERHEAD
+                    values[step.index] = await step.run(values)
+                elif (cost := step.cost(step.gather(values))) <= CHEAP:
+                    values[step.index] = step.run(values)
+                else:
+                    break
+            except Exception as error:
+                blamed = step.node.blame(error)
+                raise blamed from blamed.__cause__
+            for index in step.frees:
+                values[index] = None
+            done += 1
+            spent += cost
+            if spent > LONGEST_TURN:
+                spent = 0.0
+                await asyncio.sleep(0)
+        if done < len(plan.steps):
+            await Scheduler(plan, values, runtime).run(done)
+    finally:
+        if start is not None:
+            tracing.emit("function", plan.name, start)
     return values[plan.output]

@@ -1,8 +1,10 @@
 """A graph with its kernels bound and its dependencies counted, ready to run any number of times."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
+from aiorun import tracing
 from aiorun.graph.analysis import catchable, needed
 from aiorun.graph.kernel import Constant, Form
 from aiorun.graph.ordering import control_dependencies
@@ -15,10 +17,24 @@ Execute = Callable[["Plan", list[Any]], Any]
 class Step:
     """A node that computes. `run` and `gather` take the values of all nodes."""
 
-    __slots__ = ("cost", "frees", "gather", "index", "is_async", "next", "node", "reads", "run")
+    __slots__ = (
+        "cost",
+        "frees",
+        "gather",
+        "index",
+        "is_async",
+        "next",
+        "node",
+        "number",
+        "reads",
+        "run",
+    )
 
-    def __init__(self, index: int, node: Node, run: Callable[[Sequence[Any]], Any]) -> None:
-        self.index = index
+    def __init__(
+        self, index: int, number: int, node: Node, run: Callable[[Sequence[Any]], Any]
+    ) -> None:
+        self.index = index  # among the nodes
+        self.number = number  # among the steps
         self.node = node
         self.run = run
         self.gather = gatherer(node.inputs)
@@ -62,7 +78,7 @@ class Plan:
         for index, node in checked(nodes):
             if node.kernel.form is Form.SOURCE:
                 continue
-            step = steps[index] = Step(index, node, _bind(node, execute, library))
+            step = steps[index] = Step(index, len(steps), node, _bind(node, execute, library))
             step.reads = [source for source in set(node.inputs) if source in steps]
             for source in step.reads:
                 self.readers[source] += 1
@@ -87,6 +103,15 @@ class Plan:
                 length = position
             earliest = min(earliest, latest_wait[position])
         self.line = self.steps[:length]
+
+    @cached_property
+    def outline(self) -> tracing.Outline:
+        awaited: list[list[int]] = [[] for _ in self.steps]
+        for step in self.steps:
+            for follower in step.next:
+                awaited[follower.number].append(step.number)
+        labels = [step.node.kernel.name for step in self.steps]
+        return tracing.outline(self.name, tuple(zip(labels, map(tuple, awaited), strict=True)))
 
 
 def _bind(

@@ -57,7 +57,9 @@ class Scheduler:
 
         self.error: Exception | None = None
         self.failed_at = self.stopped_after = len(values)
-        self.skipped: dict[int, set[type]] = {}  # each with the errors that `catch` is known to take
+        self.skipped: dict[
+            int, set[type]
+        ] = {}  # each with the errors that `catch` is known to take
 
     async def run(self, done: int) -> None:
         """Run all but the first `done` steps."""
@@ -210,8 +212,9 @@ class Scheduler:
 
     def trace(self, step: Step, start: float, device: str) -> None:
         name = step.node.kernel.name
-        if tracing.listeners:
-            tracing.emit("node", name, start, function=self.plan.name, device=device)
+        if tracing.detailed:
+            place = {"outline": self.plan.outline, "step": step.number}
+            tracing.emit("node", name, start, function=self.plan.name, device=device, **place)
         if self.runtime.log_placement and not step.is_async:  # an op says where it runs itself
             reason = "is cheap" if device == "loop" else "is not cheap, or follows one that is not"
             self.runtime.report_placement(f"{name} in {self.plan.name}", device, reason)

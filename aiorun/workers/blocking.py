@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from aiorun.cancellation import CancelToken, current_token
 from aiorun.errors import FailedPreconditionError, contain, name_of
+from aiorun.tracing import Load
 
 if TYPE_CHECKING:
     from anyio import CapacityLimiter
@@ -89,6 +90,11 @@ class BlockingThreads:
         self._calls: set[_Call] = set()
         self._closed = False
         self._drained = threading.Event()
+
+    @property
+    def load(self) -> Load:
+        started = [call.claim.locked() for call in self._calls.copy()]
+        return Load("threads", "aiorun-blocking", self.size, sum(started), started.count(False))
 
     async def run(
         self,

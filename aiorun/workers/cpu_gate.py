@@ -7,6 +7,7 @@ import time
 import weakref
 from collections.abc import Callable
 
+from aiorun.tracing import Load
 from aiorun.workers.slots import Slots
 
 _ASLEEP = 0.1  # cores used by all the admitted calls together, below which they only wait
@@ -56,6 +57,11 @@ class CpuGate:
     @property
     def capacity(self) -> int:
         return self._slots.capacity
+
+    @property
+    def load(self) -> Load:
+        busy = sum(ticket.weight for ticket in self._tickets.copy())
+        return Load("cores", "aiorun-cpu-budget", self.capacity, busy, self._slots.waiting)
 
     async def enter(self, weight: int = 1) -> Ticket:
         """Wait for room for a call that keeps `weight` cores busy (at most `start`)."""

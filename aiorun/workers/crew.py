@@ -64,6 +64,12 @@ class Crew:
         self._fifo = fifo  # a worker's own jobs wait their turn too
         self._reset()
         _crews.add(self)
+        tracing.register(self)
+
+    def loads(self) -> Iterator[tracing.Load]:
+        if not self.stopped.done():
+            size, queued = len(self.workers), sum(map(len, self._queues))
+            yield tracing.Load("threads", self.name, size, size - len(self._idle), queued)
 
     def _reset(self) -> None:
         """Begin with no threads and no jobs: at first, and again in the child of a fork."""

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from aiorun import tracing
 from aiorun.errors import contain
 from aiorun.workers import channels
 from aiorun.workers.by_value import ValuePacker
@@ -34,6 +35,7 @@ class _Line:
         # Arguments are copied only for the next few calls. Each loop has its own allowance, so
         # that one that is stopped cannot hold up the others.
         self.gate = asyncio.Semaphore(window)
+        self.callers = 0
         contextvars.Context().run(loop.add_reader, supervisor.results.fileno(), self._read)
 
     def _read(self) -> None:
@@ -56,6 +58,11 @@ class Dispatcher:
         self._copiers: set[threading.Thread] = set()
         self._lines: weakref.WeakValueDictionary[int, _Line] = weakref.WeakValueDictionary()
 
+    @property
+    def callers(self) -> int:
+        lines = [reference() for reference in self._lines.valuerefs()]
+        return sum(line.callers for line in lines if line is not None)
+
     def close(self, *, wait: bool) -> None:
         if self.supervisor.owner == os.getpid():  # a forked child must leave its parent's alone
             self.supervisor.close(wait=wait)
@@ -74,24 +81,30 @@ class Dispatcher:
             line = self._lines[id(loop)] = _Line(loop, self.supervisor, self._window)
         waiter = _Waiter(loop, self._copy, on_start, on_end)
         call = None
+        line.callers += 1
         try:
             async with line.gate:
                 shipped = fn if isinstance(fn, Shipped) else await self._do(fn.current)
                 setup = shipped.setup and shipped.setup.key
-                request = shipped.key, setup, on_start is not None, _directory(), _errstate(), args
+                flags = on_start is not None, bool(tracing.detailed)
+                request = shipped.key, setup, *flags, _directory(), _errstate(), args
                 call = Call(shipped, await self._do(_pack_request, request), waiter.report)
                 self.supervisor.submit(call)
                 if call.request.stream is not None:
                     self._copy(call.request.stream.pour)
                 kind, reply = await waiter.done
                 if isinstance(reply, Parcel):
-                    value = _unpack(reply)
+                    value, events = _unpack(reply)
                 else:
-                    value = await asyncio.wrap_future(reply)
+                    value, events = await asyncio.wrap_future(reply)
         except BaseException:
             if call is None or not self.supervisor.cancel(call):
                 waiter.end()
             raise
+        finally:
+            line.callers -= 1
+        for event in events:
+            tracing.publish(event)
         if kind == channels.RETURNED:
             return value
         try:

@@ -10,13 +10,15 @@ import select
 import signal
 import sys
 import threading
-from collections import OrderedDict
+import time
+from collections import OrderedDict, deque
 from typing import Any
 
 import numpy as np
 
+from aiorun import tracing
 from aiorun.cancellation import CancelToken
-from aiorun.errors import ResourceExhaustedError
+from aiorun.errors import ResourceExhaustedError, name_of
 from aiorun.workers import channels
 from aiorun.workers.by_value import restore_classes
 from aiorun.workers.channels import Board, Channel
@@ -25,6 +27,7 @@ from aiorun.workers.remote_errors import portable
 from aiorun.workers.shared_memory import File
 
 _MAX_FUNCTIONS = 128
+_MAX_EVENTS = 10_000  # a traced call sends back its last ones
 _PR_SET_PDEATHSIG = 1
 
 
@@ -53,6 +56,7 @@ class _Worker:
         self.shipments: queue.SimpleQueue[Parcel | None] = queue.SimpleQueue()
         self.functions: OrderedDict[int, Any] = OrderedDict()  # least recently used first
         self.setups: dict[int, Any] = {}
+        self.trace: deque[tracing.Event] = deque(maxlen=_MAX_EVENTS)
 
     def serve(self) -> None:
         board, index = self.board, self.index
@@ -70,9 +74,12 @@ class _Worker:
         try:
             token = _BoardToken(board.cancelled, slot, number)
             result = contextvars.Context().run(self._call, request, number, token)
-            kind, reply = channels.RETURNED, _pack_result(result)
+            kind, reply = channels.RETURNED, _pack_result((result, list(self.trace)))
         except BaseException as error:
-            kind, reply = channels.RAISED, Packer().pack(portable(_without_our_frames(error)))
+            failure = portable(_without_our_frames(error))
+            kind, reply = channels.RAISED, Packer().pack((failure, list(self.trace)))
+            del failure
+        self.trace.clear()
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(Exception):  # closed, or nobody reads it any more
                 stream.flush()
@@ -86,7 +93,8 @@ class _Worker:
     def _call(self, request: Parcel | None, number: int, token: CancelToken) -> Any:
         if token.cancelled:
             raise asyncio.CancelledError
-        key, setup, announce, directory, errors, args = unpack(_whole(request), mapped=True)
+        began = time.monotonic()
+        key, setup, announce, traced, directory, errors, args = unpack(_whole(request), mapped=True)
         if directory is not None:
             os.chdir(directory)
         fn, classes = self._function(key)
@@ -102,7 +110,16 @@ class _Worker:
         if announce:
             self.results.post(channels.STARTED, self.index, number)
         with np.errstate(**errors):
-            return token.run(fn, *args)
+            return self._run_traced(token, fn, args, began) if traced else token.run(fn, *args)
+
+    def _run_traced(self, token: CancelToken, fn: Any, args: tuple[Any, ...], began: float) -> Any:
+        with tracing.listen(self.trace.append):
+            tracing.emit("load", name_of(fn), began)  # its arguments, its code and its setup
+            start = time.monotonic()
+            try:
+                return token.run(fn, *args)
+            finally:
+                tracing.emit("process", name_of(fn), start)
 
     def _function(self, key: int) -> Any:
         try:

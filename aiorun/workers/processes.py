@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from aiorun.arguments import check_count, check_positive
 from aiorun.errors import FailedPreconditionError, name_of
+from aiorun.tracing import Load
 from aiorun.workers.remote_errors import portable
 from aiorun.workers.shipping import Shipped, Shipper, ship
 
@@ -39,6 +40,13 @@ class ProcessPool:
         """How many workers are up."""
         opening = self._opening
         return opening.result().supervisor.ready if opening and _succeeded(opening) else 0
+
+    @property
+    def load(self) -> Load:
+        opening, busy, callers = self._opening, 0, 0
+        if opening and _succeeded(opening):
+            busy, callers = opening.result().supervisor.busy, opening.result().callers
+        return Load("processes", "aiorun-processes", self.size, busy, max(0, callers - busy))
 
     def warm(self) -> None:
         """Start all the workers in the background."""

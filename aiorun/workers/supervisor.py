@@ -75,6 +75,10 @@ class Supervisor:
     def ready(self) -> int:
         return sum(worker.ready for worker in list(self._workers.values()))
 
+    @property
+    def busy(self) -> int:
+        return sum(self._board.stage[index] != channels.WAITING for index in list(self._workers))
+
     def warm(self) -> None:
         with self._lock:
             self._wanted = self._size

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, ClassVar
 
+from aiorun import tracing
 from aiorun.cancellation import check_cancelled
 from aiorun.data.chunk import MAX_CHUNK, Chunk, Failure, Position, State, failed
 from aiorun.data.places import ANYWHERE, move_to
@@ -195,7 +196,9 @@ class Stage:
                 return False
             start = time.perf_counter()
             await self.produce(need)
-            self.meter.pull_seconds += time.perf_counter() - start
+            self.meter.pull_seconds += (seconds := time.perf_counter() - start)
+            if tracing.detailed:
+                self.context.run.tracer.pulled(self.node, time.monotonic() - seconds, self.queued())
             if not self._ready:
                 await move_to(ANYWHERE)
         return True

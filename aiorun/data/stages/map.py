@@ -201,7 +201,8 @@ class MapStage(ReadAhead):
         nbytes = size_of(outcome.values) if outcome.values else 0
         tuner.record(outcome.used, time.monotonic() - start, nbytes)
         if tracing.listeners:
-            tracing.emit("stage", self.node.describe(), start, elements=outcome.used, on=device)
+            details = {"elements": outcome.used, "limit": tuner.limit if self.started else 1}
+            self.context.run.tracer.computed(self.node, start, on=device, **details)
         chunks = self._arrange(chunk, outcome, position)
         return chunks if self._object is None else list(map(self._with_object, chunks)), nbytes
 
