@@ -29,6 +29,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "fastapi":  # an extra, so it is imported on use
+        return importlib.import_module("aiorun.fastapi")
     for home, names in _HOMES.items():
         if name in names.split():
             return getattr(importlib.import_module(f"aiorun.{home}"), name)

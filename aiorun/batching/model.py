@@ -1,0 +1,87 @@
+"""The function behind a batcher: calling it on a list, and judging what comes back."""
+
+import copy
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Mapping, Set, Sized
+from typing import Any, NamedTuple
+
+from aiorun.cancellation import check_cancelled
+from aiorun.config import Effect
+from aiorun.errors import InvalidArgumentError, name_of
+from aiorun.functions.op import Op
+from aiorun.graph.purity import all_immutable, all_plain, prove
+
+_POLL_SECONDS = 0.05
+
+
+class BoundModel(NamedTuple):
+    """The function as an op, bound to its instance if it is a method."""
+
+    op: Op[[list[Any]], Any]
+    pure: bool
+
+    def results_of(self, returned: Any, count: int) -> list[Any]:
+        """Return one result for each of `count` items."""
+        name = self.op.name
+        if not isinstance(returned, Sized) or isinstance(returned, Mapping | Set | str | bytes):
+            raise TypeError(
+                f"{name} must return a list or an array with a result for each item, "
+                f"not {type(returned).__name__}"
+            )
+        results = list(returned)  # type: ignore[call-overload]
+        if len(results) != count:
+            raise InvalidArgumentError(
+                f"{name} returned {len(results)} results for a batch of {count}: it must return "
+                "one for each item, in order"
+            )
+        return results  # type: ignore[no-any-return]
+
+    def is_proven_for(self, items: list[Any]) -> bool:
+        """Whether a call with `items` provably has no effect."""
+        if self.op.setup is not None:
+            return False
+        proof = prove(self.op.fn)
+        return proof.pure and (all_immutable if proof.mutates else all_plain)(items)
+
+
+class Model:
+    """A batched function, and whose turn it is to run it on each instance."""
+
+    def __init__(self, fn: Callable[..., Any], pure: bool, concurrency: int) -> None:
+        self._op = fn if isinstance(fn, Op) else Op(fn, pure=pure)
+        self.name = name_of(fn)
+        self._pure = pure or self._op.effect is Effect.PURE
+        self._concurrency = concurrency
+        self._turns: weakref.WeakValueDictionary[int, threading.Semaphore]
+        self._turns = weakref.WeakValueDictionary()
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Model, (self._op, self._pure, self._concurrency)
+
+    def bind(self, instance: object) -> BoundModel:
+        op = self._op
+        if instance is not None:
+            bound: Op[..., Any] = op.__get__(instance)
+            # An op does not bind an @function that it wraps.
+            op = bound if bound is not op else Op(op.fn.__get__(instance))
+        if not op.is_async and op.on in ("auto", "thread") and op.effect is Effect.ORDERED:
+            # The thread of a cancelled batch may still be inside the function when the next batch
+            # starts, and other loops have batches of their own.
+            with self._lock:
+                turn = self._turns.setdefault(id(instance), threading.Semaphore(self._concurrency))
+            op = copy.copy(op)
+            op.kernel = functools.partial(_in_turn, turn, op.kernel)
+        return BoundModel(op, self._pure)
+
+
+def _in_turn(turn: threading.Semaphore, kernel: Callable[..., Any], items: list[Any]) -> Any:
+    while not turn.acquire(timeout=_POLL_SECONDS):
+        check_cancelled()
+    try:
+        check_cancelled()
+        return kernel(items)
+    finally:
+        turn.release()

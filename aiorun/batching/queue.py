@@ -1,0 +1,229 @@
+"""Items that wait for a batch, on one loop, and the tasks that run the batches.
+
+Each batch is a task of the runtime, in an empty context, so that no caller's context variables or
+cancellation reach another's work. A task picks its items when it starts, not when it is made, and
+so takes along everything that arrived in the same turn of the loop.
+"""
+
+import asyncio
+import contextvars
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from aiorun import tracing
+from aiorun.batching.model import BoundModel
+from aiorun.errors import FailedPreconditionError, ResourceExhaustedError, contain
+from aiorun.runtime import Runtime
+
+
+class Limits(NamedTuple):
+    max_size: int
+    max_wait: float
+    max_queue: int
+    concurrency: int
+
+
+@dataclass(slots=True, eq=False)
+class _Request:
+    item: Any
+    size: int
+    arrived: float
+    answer: asyncio.Future[Any]
+    batch: "_Batch | None" = None
+
+
+class _Group:
+    """The waiting requests with one key, oldest first."""
+
+    def __init__(self, key: Hashable) -> None:
+        self.key = key
+        self.requests: OrderedDict[_Request, None] = OrderedDict()
+        self.size = 0
+
+    @property
+    def oldest(self) -> _Request:
+        return next(iter(self.requests))
+
+
+class _Batch:
+    def __init__(self) -> None:
+        self.requests: list[_Request] = []
+        self.task: asyncio.Task[None] | None = None
+        self.abandoned = False
+
+    def abandon_if_unwanted(self) -> None:
+        if self.task and not self.abandoned and not _wanted(self.requests):
+            self.abandoned = True
+            self.task.cancel()
+
+
+class Queue:
+    """Forms batches for `model`, oldest first, and calls `on_idle` when nothing is left to do."""
+
+    def __init__(
+        self, model: BoundModel, limits: Limits, runtime: Runtime, on_idle: Callable[[], object]
+    ) -> None:
+        self._model = model
+        self._limits = limits
+        self._runtime = runtime
+        self._on_idle = on_idle
+        self._loop = asyncio.get_running_loop()
+        self._groups: dict[Hashable, _Group] = {}
+        self._depth = 0
+        self._batches: set[_Batch] = set()
+        self._next: _Batch | None = None  # the one that has yet to pick its items
+        self._alarm: asyncio.Future[None] | None = None  # what that one sleeps on, for `max_wait`
+
+    async def submit(self, item: Any, key: Hashable, size: int) -> Any:
+        if self._depth >= self._limits.max_queue:
+            raise ResourceExhaustedError(
+                f"{self._model.op.name} has {self._depth} items waiting, which is its max_queue"
+            )
+        request = _Request(item, size, self._loop.time(), self._loop.create_future())
+        group = self._groups.get(key) or self._groups.setdefault(key, _Group(key))
+        group.requests[request] = None
+        group.size += size
+        self._depth += 1
+        try:
+            if group.size >= self._limits.max_size:
+                self._wake()
+            self._advance()
+            result = await request.answer
+        except BaseException:
+            request.answer.cancel()
+            if request.batch is not None:
+                request.batch.abandon_if_unwanted()
+            elif request in group.requests:
+                self._remove(group, request)
+                self._advance()
+            raise
+        if isinstance(result, BaseException):
+            raise contain(result)
+        return result
+
+    def _remove(self, group: _Group, request: _Request) -> None:
+        del group.requests[request]
+        group.size -= request.size
+        self._depth -= 1
+        if not group.requests:
+            del self._groups[group.key]
+
+    def _wake(self) -> None:
+        if self._alarm is not None and not self._alarm.done():
+            self._alarm.set_result(None)
+
+    def _advance(self) -> None:
+        """Start the next batch, if there is work and room for it."""
+        if not self._depth:
+            self._wake()
+            if not self._batches:
+                self._on_idle()
+        elif self._next is None and len(self._batches) < self._limits.concurrency:
+            batch = self._next = _Batch()
+            self._batches.add(batch)
+            try:
+                task = batch.task = contextvars.Context().run(self._runtime.spawn, self._run(batch))
+            except FailedPreconditionError:
+                self._end(batch, interrupted=True)
+            else:
+                task.add_done_callback(
+                    lambda _: self._end(batch, interrupted=not batch.abandoned),
+                    context=contextvars.Context(),
+                )
+
+    def _end(self, batch: _Batch, interrupted: bool = False) -> None:
+        if batch not in self._batches:
+            return
+        self._batches.remove(batch)
+        if self._next is batch:
+            self._next = None
+        if interrupted:
+            for group in list(self._groups.values()):
+                batch.requests += group.requests
+                for request in list(group.requests):
+                    self._remove(group, request)
+            for request in _wanted(batch.requests):
+                message = f"the runtime closed before {self._model.op.name} finished"
+                request.answer.set_result(FailedPreconditionError(message))
+        batch.requests = []  # a cycle, which would keep items and results until a collection
+        self._advance()
+
+    async def _run(self, batch: _Batch) -> None:
+        if group := await self._ready_group():
+            self._fill(batch, group)
+        self._next = None
+        self._advance()
+        if requests := batch.requests:
+            start, depth = time.monotonic(), self._depth
+            wait = self._loop.time() - requests[0].arrived
+            try:
+                await self._compute(requests)
+            finally:
+                if tracing.listeners:
+                    details = {"size": len(requests), "queue_depth": depth, "wait": wait}
+                    tracing.emit("batch", self._model.op.name, start, **details)
+        self._end(batch)
+
+    async def _ready_group(self) -> _Group | None:
+        """Return the oldest group that is full or has waited long enough, once there is one."""
+        max_size, max_wait = self._limits.max_size, self._limits.max_wait
+        while groups := self._groups.values():
+            oldest = min(groups, key=_arrival)
+            patience = _arrival(oldest) + max_wait - self._loop.time()
+            if patience <= 0:
+                return oldest
+            if full := [group for group in groups if group.size >= max_size]:
+                return min(full, key=_arrival)
+            self._alarm = self._loop.create_future()
+            await asyncio.wait([self._alarm], timeout=patience)
+        return None
+
+    def _fill(self, batch: _Batch, group: _Group) -> None:
+        room = self._limits.max_size
+        while group.requests and (request := group.oldest).size <= room:
+            self._remove(group, request)
+            if not request.answer.cancelled():
+                request.batch = batch
+                batch.requests.append(request)
+                room -= request.size
+
+    async def _compute(self, requests: list[_Request]) -> None:
+        """Answer `requests`. An error is a result like any other, until its caller raises it."""
+        model, items = self._model, [request.item for request in requests]
+        results: list[Any] | None
+        try:
+            returned = await model.op.run(items.copy())
+        except Exception as error:
+            results = None if await self._may_split(items) else [error] * len(items)
+        else:
+            try:
+                results = model.results_of(returned, len(items))
+            except Exception as error:
+                results = [error] * len(items)
+        if results is None:
+            middle = len(requests) // 2
+            for half in (requests[:middle], requests[middle:]):
+                if wanted := _wanted(half):
+                    await self._compute(wanted)
+            return
+        for request, result in zip(requests, results, strict=True):
+            if not request.answer.done():
+                request.answer.set_result(result)
+
+    async def _may_split(self, items: list[Any]) -> bool:
+        if len(items) == 1:
+            return False
+        return self._model.pure or await self._runtime.run_blocking(
+            self._model.is_proven_for, items
+        )
+
+
+def _arrival(group: _Group) -> float:
+    return group.oldest.arrived
+
+
+def _wanted(requests: list[_Request]) -> list[_Request]:
+    return [request for request in requests if not request.answer.done()]
