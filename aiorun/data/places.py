@@ -144,6 +144,17 @@ async def on_loop(awaitable: Awaitable[T]) -> T:
     return await awaitable
 
 
+def check_own(error: BaseException) -> None:
+    """Raise `error` if it is meant to stop the pipeline, not the user's code failing."""
+    if isinstance(error, KeyboardInterrupt | GeneratorExit):
+        raise error
+    if isinstance(error, asyncio.CancelledError):
+        check_cancelled()
+        task = asyncio._get_running_loop() and asyncio.current_task()
+        if task and task.cancelling():
+            raise error
+
+
 async def drive(start: Callable[..., Journey[T]], *args: Any) -> T:
     """Run `start(*args)` from the loop."""
     return await carry(start(*args), DRIVER)

@@ -2,16 +2,21 @@
 
 import contextlib
 import copy
+import math
+import time
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from aiorun.data.places import DRIVER, LOOP, OwnThread, move_to
 from aiorun.data.scope import Scope
 from aiorun.data.signal import Signal
 from aiorun.data.tracer import Tracer
 from aiorun.runtime import Runtime
+
+if TYPE_CHECKING:
+    from aiorun.data.runner import Runner
 
 
 @dataclass
@@ -22,8 +27,7 @@ class Meter:
     errors: int = 0
     pull_seconds: float = 0.0  # spent in this step's pulls, those of its inputs included
     buffered_bytes: int = 0
-    tuner: Any = None
-    kernel: Any = None
+    runner: "Runner | None" = None  # a map's
 
 
 class Run:
@@ -32,6 +36,7 @@ class Run:
     def __init__(self, runtime: Runtime, scope: Scope) -> None:
         self.runtime = runtime
         self.scope = scope
+        self.began = time.perf_counter()
         self.draining = False
         self.on_drain: set[Callable[[], object]] = set()  # called on the loop
         # The read-ahead that the runtime added on its own, on the way from the consumer to the
@@ -76,6 +81,7 @@ class Context:
     keeps: bool = False  # a stage below holds on to elements while it pulls more
     ahead: bool = False  # a stage below may pull past what has been delivered
     inner: bool = False  # this pipeline is what `flat_map` or `interleave` made of an element
+    wanted: float = math.inf  # a guess at the most elements that the stages below will take
     meters: dict[object, Meter] = field(default_factory=dict)
 
     @property

@@ -1,81 +1,181 @@
 """Chooses a map's chunk size, concurrency and device from its measurements."""
 
+import math
+from dataclasses import dataclass
+
 from aiorun.config import Auto, Device
 from aiorun.data.chunk import CHUNK_BYTES, MAX_CHUNK
-from aiorun.parallel.placement import Placement, Workload
+from aiorun.data.concurrency import FIRST_LIMIT, Controller
+from aiorun.functions.site import Site
+from aiorun.parallel.placement import Workload
 from aiorun.runtime import Runtime
 
+MOST_COROUTINES = 512  # under way in one stage, unless the user gives a number
+_SHARE_OF_THREADS = 0.8  # of the runtime's blocking threads: the other stages need some too
+
+# Seconds of work in a chunk. One that holds the GIL keeps the loop waiting for that long.
 _CHUNK_SECONDS = 0.002
-_PROCESS_CHUNK_SECONDS = 0.01
-_WORTH_SPREADING = 5e-6  # seconds for each element
-_WAITING_CONCURRENCY = 16
+_GIL_FREE_CHUNK_SECONDS = 0.01
+_PROCESS_CHUNK_SECONDS = 0.025
+_LONGEST_TRIAL = 0.1  # for a chunk that is stretched to see whether it can be vectorised
+
+# Seconds for each element. Below the first, handing chunks to tasks costs more than it gains.
+_CHEAP = 3e-6
+_COSTLY = 6e-6
+
+
+@dataclass
+class Lessons:
+    """What a runtime has learnt about one map. Each pass starts where the last one left off."""
+
+    site: Site
+    size: int = 1
+    limit: int = FIRST_LIMIT
+    cheap: bool = False
+    elements: int = 0
+    bytes_per_element: float = 0.0
+    moved: bool = False  # it has run in the worker processes, which have loaded its modules
 
 
 class Tuner:
-    """One map's settings, kept up to date by `record`.
+    """One running map's settings, kept up to date by `record`.
+
+    Args:
+        expected: A guess at how many elements it will be given, or `math.inf` if there is none.
 
     Attributes:
         device: Where the next chunk should run.
         size: How many elements it should hold.
         limit: How many chunks may run at once.
-        spread: Whether to overlap chunks at all. Until then they run in their consumer's pull.
+        spread: Whether to overlap chunks at all. If not, they run in their consumer's pull.
+        controller: What sets `limit`, while the calls mostly wait.
     """
 
     def __init__(
         self,
         runtime: Runtime,
+        lessons: Lessons,
         on: Device,
         concurrency: int | Auto | None,
         pure: bool,
-        movable: bool,
+        expected: float,
     ) -> None:
-        self.placement = Placement(runtime.inter_op_threads, runtime.process_count)
-        self.device = "thread" if on == "auto" else on
-        self.size = 1
-        self.one_by_one = on == "process" and not pure  # a crash must harm no other element
-        self.spread = concurrency is not None and not (
-            isinstance(concurrency, Auto) and pure and self.device == "thread"
-        )
+        self.lessons = lessons
+        self.placement = lessons.site.placement
+        self.device: Device = "thread" if on == "auto" else on
+        self.automatic = isinstance(concurrency, Auto)
+        self.awaits = False
+        self.size = lessons.size
+        self.limit = concurrency if isinstance(concurrency, int) else 1
+        self.spread = concurrency is not None
+        self.controller: Controller | None = None
         self.elements = 0
         self.busy_seconds = 0.0
-        self.bytes_per_element = 0.0
         self._runtime = runtime
-        self._concurrency = concurrency
+        self._overlaps = concurrency is not None
         self._pure = pure
-        self._movable = movable and on == "auto"
+        self._expected = expected
+        self._earlier = lessons.elements
+        self._single = False
+        self._chunk_bytes = min(CHUNK_BYTES, runtime.memory_budget // 16)
+        self._costly_chunks = 0
+        if on == "process" and not pure:  # a crash must harm no other element
+            self.go_one_by_one()
+        self._settle()
 
-    @property
-    def limit(self) -> int:
-        if not isinstance(self._concurrency, Auto):
-            return self._concurrency or 1
-        if self.device == "process":
-            return 2 * self._runtime.process_count
-        if self.device == "loop" or self.placement.workload is Workload.WAITS:
-            return _WAITING_CONCURRENCY
-        return self._runtime.inter_op_threads
+    def go_one_by_one(self) -> None:
+        self._single, self.size = True, 1
 
-    def record(self, count: int, seconds: float, nbytes: int) -> None:
-        """Take in one chunk's element count, time and output size."""
+    def overlap_coroutines(self) -> None:
+        """Take note that each call gives a coroutine, which holds no thread while it waits."""
+        if not self.awaits:
+            self.awaits, self.controller = True, None
+            self.go_one_by_one()
+            self._settle()
+
+    def move_to(self, device: Device) -> None:
+        self.device = device
+        self._settle()
+
+    def record(self, count: int, seconds: float, nbytes: int, least: int = 1) -> None:
+        """Take in one chunk's element count, time and output size.
+
+        `least` is the size from which a chunk might be vectorised, if that is yet to be tried.
+        """
+        lessons = self.lessons
         self.elements += count
         self.busy_seconds += seconds
-        self.bytes_per_element = nbytes / count
-        if self.one_by_one:
-            self.size = 1
-            return
-        target = _PROCESS_CHUNK_SECONDS if self.device == "process" else _CHUNK_SECONDS
-        size = min(count * target / (seconds or 1e-9), count * CHUNK_BYTES / (nbytes or 1))
-        size = min(size, 4 * self.size, MAX_CHUNK)
-        if self._concurrency is not None and not self._pure:
-            # Calls within a chunk cannot overlap, so be slow to believe that they never wait.
-            size = min(size, self.elements / (16 * self.limit))
-        self.size = max(1, int(size))
-        if self._concurrency is None:
-            return
-        if self.busy_seconds > 0.005 and self.busy_seconds > _WORTH_SPREADING * self.elements:
-            self.spread = True
-        if self._movable:
-            self.device = self.placement.choose(warm=self._runtime.processes_are_warm)
+        lessons.elements += count
+        lessons.bytes_per_element = nbytes / count
+        # The time of a short leftover is mostly overhead, and says little.
+        telling = 2 * count >= self.size or seconds > _CHUNK_SECONDS or nbytes > self._chunk_bytes
+        if telling and not self._single:
+            self._resize(seconds / count or 1e-9, least)
+        if telling and self.automatic and not self.awaits:
+            self._weigh(count, seconds)
+            self._settle()
 
-    def keep_on_threads(self, because: str) -> None:
-        self.placement.keep_on_threads(because)
-        self.device = "thread"
+    def _resize(self, seconds_each: float, least: int) -> None:
+        lessons = self.lessons
+        if self.device == "process":
+            size = _PROCESS_CHUNK_SECONDS / seconds_each
+        elif self._overlaps and self.placement.workload is Workload.SCALES:
+            size = _GIL_FREE_CHUNK_SECONDS / seconds_each
+        else:
+            size = _CHUNK_SECONDS / seconds_each
+        size = min(size, 4 * self.size, MAX_CHUNK)
+        if least * seconds_each < _LONGEST_TRIAL:
+            size = max(size, least)
+        size = min(size, self._chunk_bytes / (lessons.bytes_per_element or 1))
+        if self._overlaps and not self._pure:
+            # Calls within a chunk cannot overlap, so be slow to believe that they never wait.
+            size = min(size, lessons.elements / (16 * self.limit))
+        lessons.size = max(1, int(size))
+        if self.spread and (left := self._expected - self.elements) > 0:
+            # Shorter chunks near the end, so that the workers finish together.
+            size = min(size, max(left / (2 * self.limit), _CHUNK_SECONDS / seconds_each))
+        self.size = max(1, int(size))
+
+    def _weigh(self, count: int, seconds: float) -> None:
+        """Decide whether the calls are too cheap to spread. One slow chunk may be a stall."""
+        costly = seconds > _COSTLY * count and seconds > _CHUNK_SECONDS / 2
+        self._costly_chunks = self._costly_chunks + 1 if costly else 0
+        if self._costly_chunks > 2:
+            self.lessons.cheap = False
+        elif seconds < _CHEAP * count or (count < FIRST_LIMIT and seconds < 10 * _CHEAP * count):
+            self.lessons.cheap = True
+
+    def _settle(self) -> None:
+        """Set what follows from the device and the kind of work."""
+        if not self.automatic:
+            return
+        runtime, workload = self._runtime, self.placement.workload
+        on_threads = self.device == "thread" and not self.awaits
+        self.spread = not (self._pure and on_threads and self.lessons.cheap)
+        if self.device != "process" and (not on_threads or workload is Workload.WAITS):
+            threads = math.ceil(_SHARE_OF_THREADS * runtime.blocking_threads)
+            cap = threads if on_threads else MOST_COROUTINES
+            self.controller = self.controller or Controller(cap, self.lessons.limit)
+            self.limit = self.controller.limit
+            return
+        self.controller = None
+        if self.device == "process":
+            self.limit = 2 * runtime.process_count  # so that each worker has its next chunk at hand
+        elif workload is Workload.HOLDS_GIL:
+            self.limit = min(2, runtime.inter_op_threads)  # the second shows if that changes
+        elif workload is Workload.UNKNOWN:  # the site lets few in, until it sees them sleep
+            self.limit = max(runtime.inter_op_threads, 2 if self._pure else FIRST_LIMIT)
+        else:
+            self.limit = runtime.inter_op_threads
+
+    def follow(self, controller: Controller) -> None:
+        """Adopt the limit that `controller` has just set."""
+        if controller is self.controller:
+            self.limit, self.lessons.limit = controller.limit, controller.settled
+
+    def wants_processes(self) -> bool:
+        """Whether the calls hold the GIL, and enough of them are left to repay the move."""
+        left = self._expected - self.elements
+        # A dataset that has been run before will probably be run as often again.
+        remaining = left + self._earlier if 0 <= left < math.inf else None
+        return self.placement.choose(remaining, warm=self._runtime.processes_are_warm) == "process"

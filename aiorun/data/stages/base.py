@@ -1,6 +1,5 @@
 """What every stage shares. docs/architecture.md shows how to add one."""
 
-import asyncio
 import copy
 import math
 import sys
@@ -12,9 +11,9 @@ from functools import cached_property, partial
 from typing import Any, ClassVar
 
 from aiorun import tracing
-from aiorun.cancellation import check_cancelled
 from aiorun.data.chunk import MAX_CHUNK, Chunk, Failure, Position, State, failed
 from aiorun.data.places import ANYWHERE, move_to
+from aiorun.data.places import check_own as check_own
 from aiorun.data.randomness import Seed
 from aiorun.data.run import Context
 from aiorun.errors import FailedPreconditionError, add_note, contain, user_line
@@ -269,17 +268,6 @@ def noted(error: BaseException, label: str, position: int, line: str) -> Excepti
     if len(getattr(contained, "__notes__", ())) < _MOST_NOTES:
         add_note(contained, f"in {label}, at element {position}; built at {line}")
     return contained
-
-
-def check_own(error: BaseException) -> None:
-    """Raise `error` if it is meant to stop the pipeline, not the user's code failing."""
-    if isinstance(error, KeyboardInterrupt | GeneratorExit):
-        raise error
-    if isinstance(error, asyncio.CancelledError):
-        check_cancelled()
-        task = asyncio._get_running_loop() and asyncio.current_task()
-        if task and task.cancelling():
-            raise error
 
 
 def if_stateful(candidate: Any) -> Any:

@@ -57,7 +57,8 @@ class Counting(Stage):
 
     def __init__(self, node: Node, context: Context, state: State) -> None:
         super().__init__(node, context, state)
-        self.upstream = context.child()
+        stop = node.stop if isinstance(node, Slice) else None
+        self.upstream = context.child() if stop is None else context.child(wanted=stop)
         self.input = node.input.start(self.upstream, state)
         self.counted: int = state.get(node.depth, 0)
 

@@ -1,12 +1,12 @@
 """Stages that work ahead of their consumer, into a buffer that the memory budget bounds."""
 
 import asyncio
-import weakref
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from aiorun.config import AUTO, Auto
+from aiorun.data.budget import Allowance
 from aiorun.data.chunk import CHUNK_BYTES, MAX_CHUNK, Chunk, State, join
 from aiorun.data.elements import size_of
 from aiorun.data.places import ANYWHERE, LOOP, Journey, drive, move_to
@@ -14,11 +14,8 @@ from aiorun.data.run import Context
 from aiorun.data.signal import Signal
 from aiorun.data.stages.base import Cardinality, Node, Stage
 from aiorun.errors import FailedPreconditionError
-from aiorun.runtime import Runtime
 
 _AUTO_BYTES = 16 << 20  # an automatic buffer stops growing at this size
-
-_buffers = weakref.WeakKeyDictionary[Runtime, weakref.WeakSet["ReadAhead"]]()
 
 
 class Slot:
@@ -44,13 +41,12 @@ class ReadAhead(Stage):
         self.slots: deque[Slot] = deque()
         self.room = Signal()
         self.exhausted = False  # no more slots will be added
+        self.waiting = False  # the consumer is waiting for the first slot
         self._allowed = allowed  # the user asked for read-ahead, so effects above need not wait
         self._filled = Signal()
-        self._waiting = False
         self._broken: Exception | None = None
         self._added = self._removed = 0
         self._bytes_added = self._bytes_removed = 0
-        self._sharers: weakref.WeakSet[ReadAhead] = weakref.WeakSet()
 
     def begin(self) -> None:
         """Start the first task. This runs on the loop."""
@@ -63,16 +59,20 @@ class ReadAhead(Stage):
     def starved(self) -> None:
         """Take note that the consumer has found the buffer empty."""
 
+    def emptied(self) -> None:
+        """React to the buffer being both exhausted and empty."""
+        self.end()
+
     async def start(self) -> None:
         await move_to(LOOP)
-        self.started = True
-        self._sharers = _buffers.setdefault(self.context.run.runtime, self._sharers)
-        self._sharers.add(self)
-        self.context.scope.on_close(self._release)
+        if not self.started:
+            self.started = True
+            self._allowance = Allowance(self.context.run)
+            self.context.scope.on_close(self._release)
         self.begin()
 
     async def _release(self) -> None:
-        self._sharers.discard(self)
+        self._allowance.release()
         self.slots.clear()
         self.meter.buffered_bytes = 0
 
@@ -97,7 +97,7 @@ class ReadAhead(Stage):
                 self._filled.notify()
 
     def _is_wanted(self) -> bool:
-        return self._waiting and not self.slots
+        return self.waiting and not self.slots
 
     @property
     def buffered(self) -> int:
@@ -109,19 +109,22 @@ class ReadAhead(Stage):
 
     def within_budget(self, coming: float = 0) -> bool:
         """Whether `coming` more bytes fit this buffer's share. An empty one always has room."""
-        share = self.context.run.runtime.memory_budget / (len(self._sharers) or 1)
-        return not self.slots or self.buffered_bytes + coming < share
+        return not self.slots or self._allowance.covers(self.buffered_bytes, coming)
 
     def publish(self, slot: Slot, chunks: list[Chunk], nbytes: int) -> None:
         """Fill `slot`, which the caller has put in `slots`, or is about to."""
         slot.nbytes = nbytes
         self._added += slot.count
         self._bytes_added += nbytes
-        self.meter.buffered_bytes = self.buffered_bytes
+        self._declare()
         slot.chunks = chunks
 
+    def _declare(self) -> None:
+        self.meter.buffered_bytes = nbytes = self._bytes_added - self._bytes_removed
+        self._allowance.declare(nbytes)
+
     def announce(self) -> None:
-        if self._waiting and self._has_news():
+        if self.waiting and self._has_news():
             self._filled.notify()
 
     def _has_news(self) -> bool:
@@ -136,18 +139,18 @@ class ReadAhead(Stage):
         if not self._has_news():
             await move_to(LOOP)
             self.starved()
-            self._waiting = True
+            self.waiting = True
             self.context.run.demand.notify()
             try:
                 await self._filled.until(self._has_news)
             finally:
-                self._waiting = False
+                self.waiting = False
         if self.slots and self.slots[0].chunks is not None:
             self._hand_over(self.handful(need))
         elif self._broken is not None:
             raise self._broken
         else:
-            self.end()
+            self.emptied()
 
     def _hand_over(self, limit: int) -> None:
         slots, values = self.slots, list[Chunk]()
@@ -170,7 +173,7 @@ class ReadAhead(Stage):
             self.emit(join(values))
         self._removed += count
         self._bytes_removed += nbytes
-        self.meter.buffered_bytes = self.buffered_bytes
+        self._declare()
         self.room.notify()
 
 
