@@ -20,6 +20,7 @@ from aiorun.data.randomness import Seed
 from aiorun.data.stages.cache import Cache
 from aiorun.data.stages.combine import Mix, Zip
 from aiorun.data.stages.counting import Enumerate, TakeWhile
+from aiorun.data.stages.device import prefetched_to
 from aiorun.data.stages.flatten import Unbatch
 from aiorun.data.stages.groups import Unique, Window, content_key
 from aiorun.data.stages.indexed import Counter, Items
@@ -392,6 +393,10 @@ class Dataset(Pipeline, Generic[T]):
         """Let everything above, effects included, run up to `size` elements ahead."""
         size = size if size is AUTO else check_count("size", size, 0)
         return Dataset(then(self.node, Prefetch, size=size))
+
+    def prefetch_to_device(self, device: Any, buffer_size: int = 2) -> "Dataset[Any]":
+        """Like `prefetch`, with numeric arrays copied to PyTorch tensors on `device` meanwhile."""
+        return Dataset(prefetched_to(self.node, device, buffer_size))
 
     def cache(self) -> "Dataset[T]":
         """Keep the first pass that ends with no error, and serve later passes from it."""
