@@ -52,7 +52,7 @@ def read_header(
     filled = (
         item for item in enumerate(lines, 1) if item[0] > skip_lines and item[1].strip(" \t\r\n,;")
     )
-    if (first := next(filled, None)) and (declared := re.fullmatch(r"sep=(.)\s*", first[1])):
+    if (first := next(filled, None)) and (declared := re.fullmatch(r'sep=([^"\r\n])\s*', first[1])):
         delimiter, first = delimiter or declared[1], next(filled, None)  # Excel's convention
     if first is None:
         return None

@@ -40,7 +40,7 @@ def parse_example(record: bytes) -> dict[str, np.ndarray]:
     Their dtypes are int64, float32, and object for byte strings. Raises DataLossError if `record`
     is not an Example.
 
-        Dataset.read_tfrecord("train-*.tfrecord").map(aiorun.parse_example)
+        Dataset.read_tfrecord("train-*.tfrecord").map(aiorun.parse_example, pure=True)
     """
     parse, decode_error = _parser()
     try:
@@ -55,7 +55,11 @@ def parse_example(record: bytes) -> dict[str, np.ndarray]:
     for entry in example.features.entries:
         feature = entry.feature
         kind = feature.WhichOneof("kind") or "floats"
-        arrays[entry.name] = np.array(getattr(feature, kind).values, _DTYPES[kind])
+        values, dtype = getattr(feature, kind).values, _DTYPES[kind]
+        count = len(values)  # protobuf's bulk copy has a fixed cost, that of stepping through 64
+        arrays[entry.name] = (
+            np.fromiter(values, dtype, count) if count < 64 else np.array(values, dtype)
+        )
     return dict(sorted(arrays.items()))  # writers order a map as they please
 
 

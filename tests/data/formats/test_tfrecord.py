@@ -61,6 +61,17 @@ async def test_records_that_span_blocks(write, assert_resumes):
     assert await assert_resumes(dataset, step=15) == [[b"abc", b""] * 500] * 16
 
 
+def test_long_features():
+    def field(number, data):
+        return bytes([number << 3 | 2, len(data) & 127 | 128, len(data) >> 7]) + data
+
+    floats = np.arange(100, dtype="<f4")
+    features = {b"f": field(2, field(1, floats.tobytes())), b"s": field(1, field(1, b"a\0") * 100)}
+    entries = [field(1, field(1, name) + field(2, value)) for name, value in features.items()]
+    example = parse_example(field(1, b"".join(entries)))
+    assert (example["f"].tolist(), example["s"].tolist()) == (floats.tolist(), [b"a\0"] * 100)
+
+
 def test_unpacked_numbers_and_empty_examples():
     assert parse_example(bytes.fromhex("0a0d0a0b0a016112061a0408010802"))["a"].tolist() == [1, 2]
     assert parse_example(b"") == {}
