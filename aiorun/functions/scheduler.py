@@ -57,9 +57,7 @@ class Scheduler:
 
         self.error: Exception | None = None
         self.failed_at = self.stopped_after = len(values)
-        self.skipped: dict[
-            int, set[type]
-        ] = {}  # each with the errors that `catch` is known to take
+        self.skipped: dict[int, set[type]] = {}  # each with the errors that `catch` is known to take
 
     async def run(self, done: int) -> None:
         """Run all but the first `done` steps."""
