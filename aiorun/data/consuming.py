@@ -27,7 +27,10 @@ class BlockingPass:
         return self
 
     def __next__(self) -> Any:
-        return next(self._iterator)
+        try:
+            return next(self._iterator)
+        finally:
+            del self  # an error's traceback must not put off the closing
 
     def __del__(self) -> None:
         if not sys.is_finalizing():

@@ -392,7 +392,7 @@ class Dataset(Pipeline, Generic[T]):
     def prefetch(self, size: int | Auto = AUTO) -> "Dataset[T]":
         """Let everything above, effects included, run up to `size` elements ahead."""
         size = size if size is AUTO else check_count("size", size, 0)
-        return Dataset(then(self.node, Prefetch, size=size))
+        return Dataset(Prefetch(inputs=(self.node,), depth=self.node.depth, size=size))
 
     def prefetch_to_device(self, device: Any, buffer_size: int = 2) -> "Dataset[Any]":
         """Like `prefetch`, with numeric arrays copied to PyTorch tensors on `device` meanwhile."""
@@ -429,7 +429,7 @@ class Dataset(Pipeline, Generic[T]):
         return self.iterator()
 
     def __iter__(self) -> abc.Iterator[T]:
-        return consuming.BlockingPass(self.iterator())
+        return consuming.BlockingPass(iterate(self, None, None, one_thread=True))
 
     async def to_list(self) -> list[T]:
         """Return all the elements."""

@@ -2,10 +2,11 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from aiorun.data.places import Journey
+from aiorun.data.places import Journey, Place, carry, set_off
 from aiorun.errors import FailedPreconditionError
 from aiorun.runtime import Runtime
 
@@ -27,10 +28,15 @@ class Home:
     def is_gone(self) -> bool:
         return self.loop is not None and self.loop.is_closed()
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether the loop has stopped, for good or until its next `run_until_complete`."""
+        return self.loop is not None and not self.loop.is_running()
+
     def check(self) -> None:
-        if self.is_gone:
+        if self.is_idle:
             raise FailedPreconditionError(
-                "this iterator's event loop has ended: make and use it inside one asyncio.run"
+                "this iterator's event loop is not running: make and use it inside one asyncio.run"
             )
 
     def call(self, fn: Callable[..., object], *args: Any) -> None:
@@ -39,8 +45,21 @@ class Home:
         if loop is asyncio._get_running_loop():
             fn(*args)
         else:
-            self.check()
-            loop.call_soon_threadsafe(fn, *args)
+            with contextlib.suppress(RuntimeError):  # it has closed, and its tasks with it
+                loop.call_soon_threadsafe(fn, *args)
+
+    def launch(self, journey: Journey[None], spawn: Spawn) -> None:
+        """Run `journey` as a task, unless it finishes without having to move."""
+
+        def begin(step: Place) -> None:
+            try:
+                spawn(carry, journey, step)
+            except (asyncio.CancelledError, FailedPreconditionError):  # closed meanwhile
+                journey.close()
+
+        if isinstance(step := set_off(journey), Place):
+            self.settle()
+            self.call(begin, step)
 
     def wait_for(self, spawn: Spawn, start: Callable[..., Journey[Any]], *args: Any) -> Any:
         """Block until the task `spawn(start, *args)` has ended, and return its result."""
@@ -52,6 +71,7 @@ class Home:
             except (asyncio.CancelledError, FailedPreconditionError):
                 ended.set_result(None)
 
+        self.check()
         self.call(begin)
         if (task := ended.result()) is None or task.cancelled():
             raise FailedPreconditionError("this iterator is closed")

@@ -1,10 +1,6 @@
 """`Iterator`: a running pass over a dataset, as a resource."""
 
 import asyncio
-import concurrent.futures
-import inspect
-import re
-import secrets
 import threading
 import weakref
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
@@ -14,25 +10,18 @@ from typing import Any, Generic, Self, TypeVar
 from aiorun.arguments import check_callable, check_count
 from aiorun.data.checkpoint import Checkpoint
 from aiorun.data.chunk import Failure
-from aiorun.data.home import Home
+from aiorun.data.handles import Handle, look_up
+from aiorun.data.one_shot import OneShot
 from aiorun.data.pipeline import Pipeline
 from aiorun.data.places import TIME_SLICE
-from aiorun.data.stages.base import check_own
+from aiorun.data.stages.base import is_count
 from aiorun.data.stream import NOTHING, Stream
-from aiorun.errors import (
-    FailedPreconditionError,
-    InvalidArgumentError,
-    NotFoundError,
-    OutOfRangeError,
-    contain,
-)
+from aiorun.errors import FailedPreconditionError, InvalidArgumentError, OutOfRangeError
 from aiorun.functions.op import Op
 from aiorun.functions.recording_state import recorder
 from aiorun.runtime import current_runtime
 
 T = TypeVar("T", covariant=True)
-
-_HANDLE = re.compile(r"iterator-[0-9a-f]{32}")
 
 
 class Iterator(Generic[T]):
@@ -47,9 +36,10 @@ class Iterator(Generic[T]):
         self._stream: Stream | None = None
         self._closed = False
         self._yield_at = 0.0
+        self._lock = threading.RLock()  # guards binding, closing and the handle
         self._finalizer: Any = None
-        self._factory: _OneShot | None = None
-        self._handle: tuple[str, dict[str, Iterator[Any]]] | None = None
+        self._factory: OneShot | None = None
+        self._handle: Handle | None = None
 
     @staticmethod
     def one_shot(factory: Callable[[], Pipeline | Awaitable[Pipeline]]) -> "Iterator[Any]":
@@ -59,7 +49,7 @@ class Iterator(Generic[T]):
         """
         check_callable("factory", factory)
         iterator: Iterator[Any] = Iterator()
-        iterator._factory = _OneShot(factory)
+        iterator._factory = OneShot(factory)
         return iterator
 
     async def initialize(
@@ -71,43 +61,59 @@ class Iterator(Generic[T]):
         if state is not None:
             saved = await current_runtime().run_blocking(Checkpoint.decode, state, dataset.node)
         if old := self._bind(dataset, epoch, saved):
-            await old.aclose()
+            old.teardown.close_soon()
+            await old.teardown.wait()
 
     def _bind(
         self, dataset: Pipeline, epoch: int | None, saved: Checkpoint | None
     ) -> Stream | None:
-        """Switch to a new stream, and return the old one, which has begun to close."""
-        if self._closed:
-            raise FailedPreconditionError("this iterator is closed")
-        old, stream = self._stream, Stream(dataset, epoch, saved, self._stream)
-        self._stream, self._factory = stream, None
-        if old is not None:
-            self._finalizer.detach()
-            old.close_soon()
-        self._finalizer = weakref.finalize(self, stream.abandon)
-        self._finalizer.atexit = False  # the runtime closes it then
+        """Switch to a new stream, and return the old one, which the caller must close."""
+        with self._lock:
+            self._check_open()
+            old = self._stream
+            self._stream = stream = Stream(dataset, epoch, saved, old)
+            self._drop_factory()
+            if old is not None:
+                self._finalizer.detach()
+            self._finalizer = weakref.finalize(self, stream.teardown.abandon)
+            self._finalizer.atexit = False  # the runtime closes it then
         return old
 
+    def _bind_made(self, dataset: Pipeline) -> None:
+        _check_start(dataset, None, None)
+        with self._lock:
+            if self._factory is not None:  # or it was closed or initialised meanwhile
+                self._bind(dataset, None, None)
+
+    def _drop_factory(self) -> None:
+        if self._factory is not None:
+            self._factory.cancel()
+            self._factory = None
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise FailedPreconditionError("this iterator is closed")
+
     async def _bound_stream(self) -> Stream:
-        if self._stream is None and self._factory is not None:
-            await asyncio.shield(asyncio.wrap_future(self._factory.start(self)))
+        if (factory := self._factory) is not None:
+            factory.start(self._bind_made)
+            await factory.wait()
         return self._bound_stream_blocking()
 
     def _bound_stream_blocking(self) -> Stream:
-        if self._stream is None and self._factory is not None:
-            made = self._factory.start(self)
+        if (factory := self._factory) is not None:
+            made = factory.start(self._bind_made)
             if not made.done() and asyncio._get_running_loop() is not None:
                 raise FailedPreconditionError(
                     "waiting for the factory here would block the event loop: "
                     "write `await it.get_next()`"
                 )
-            if (error := made.result()) is not None:
+            if (error := made.result()) is not None and self._stream is None:
                 raise error
         if self._stream is None:
+            self._check_open()
             raise FailedPreconditionError(
-                "this iterator is closed"
-                if self._closed
-                else "this iterator has no dataset: call `await it.initialize(ds)` first"
+                "this iterator has no dataset: call `await it.initialize(ds)` first"
             )
         return self._stream
 
@@ -120,18 +126,20 @@ class Iterator(Generic[T]):
             self._yield_at = perf_counter() + TIME_SLICE
         stream = self._stream or await self._bound_stream()
         item = next(stream.cursor, NOTHING)
-        while item is NOTHING:
-            try:
-                item = await stream.next()
-            except FailedPreconditionError:
-                if self._stream is stream:
-                    raise
-                stream = await self._bound_stream()  # it was restored or initialised meanwhile
-                continue
-            if item is NOTHING:
-                raise StopAsyncIteration
-        if type(item) is Failure:
-            raise item.error
+        try:
+            while item is NOTHING:
+                try:
+                    if (item := await stream.next()) is NOTHING:
+                        raise StopAsyncIteration
+                except FailedPreconditionError:
+                    if self._stream is stream:
+                        raise
+                    stream = await self._bound_stream()  # it was restored or initialised meanwhile
+            if type(item) is Failure:
+                raise item.error
+        except BaseException:
+            del self  # the stream may keep the error, whose traceback must not keep this alive
+            raise
         return item  # type: ignore[no-any-return]
 
     def __iter__(self) -> Self:
@@ -140,18 +148,20 @@ class Iterator(Generic[T]):
     def __next__(self) -> T:
         stream = self._stream or self._bound_stream_blocking()
         item = next(stream.cursor, NOTHING)
-        while item is NOTHING:
-            try:
-                item = stream.next_blocking()
-            except FailedPreconditionError:
-                if self._stream is stream:
-                    raise
-                stream = self._bound_stream_blocking()
-                continue
-            if item is NOTHING:
-                raise StopIteration
-        if type(item) is Failure:
-            raise item.error
+        try:
+            while item is NOTHING:
+                try:
+                    if (item := stream.next_blocking()) is NOTHING:
+                        raise StopIteration
+                except FailedPreconditionError:
+                    if self._stream is stream:
+                        raise
+                    stream = self._bound_stream_blocking()
+            if type(item) is Failure:
+                raise item.error
+        except BaseException:
+            del self
+            raise
         return item  # type: ignore[no-any-return]
 
     def get_next(self) -> Coroutine[Any, Any, T]:
@@ -176,10 +186,8 @@ class Iterator(Generic[T]):
             TypeError: A buffered element must be stored, and is not plain data.
         """
         stream = await self._bound_stream()
-        await stream.settled()
-        return await current_runtime().run_blocking(
-            stream.checkpoint().encode, stream.pipeline.node
-        )
+        noted, node = await stream.checkpoint(), stream.pipeline.node
+        return await current_runtime().run_blocking(lambda: noted().encode(node))
 
     async def restore(self, state: bytes) -> None:
         """Go on from what `save` returned. A state that is refused leaves the iterator as it was.
@@ -195,59 +203,55 @@ class Iterator(Generic[T]):
     def state_dict(self) -> dict[str, bytes]:
         """Like `save`, but blocking, and in the form that PyTorch's checkpoints take."""
         stream = self._bound_stream_blocking()
-        if stream.in_flux:
-            raise FailedPreconditionError("an element is under way: `await it.save()` waits for it")
-        return {"state": stream.checkpoint().encode(stream.pipeline.node)}
+        return {"state": stream.checkpoint_blocking()().encode(stream.pipeline.node)}
 
     def load_state_dict(self, state_dict: Mapping[str, bytes]) -> None:
         """Like `restore`, but blocking, for what `state_dict` returned."""
         if not isinstance(state_dict, Mapping) or "state" not in state_dict:
             raise InvalidArgumentError("load_state_dict takes what it.state_dict() returned")
-        stream = self._bound_stream_blocking()
-        saved = Checkpoint.decode(state_dict["state"], stream.pipeline.node)
-        if asyncio._get_running_loop() is None:
-            stream.close()  # here, since a generator may be bound to this thread
-        self._bind(stream.pipeline, None, saved)
+        dataset = self._bound_stream_blocking().pipeline
+        if old := self._bind(dataset, None, Checkpoint.decode(state_dict["state"], dataset.node)):
+            old.teardown.close_soon()
 
     def handle(self) -> str:
         """Return an unguessable name for this iterator, and keep it alive until it is closed."""
-        if self._closed:
-            raise FailedPreconditionError("this iterator is closed")
-        if self._handle is None:
-            self._handle = name, handles = f"iterator-{secrets.token_hex(16)}", _handles()
-            handles[name] = self
-        return self._handle[0]
+        with self._lock:
+            self._check_open()
+            if self._handle is None:
+                runtime = self._stream.run.runtime if self._stream else current_runtime()
+                self._handle = Handle(self, runtime)
+            return self._handle.name
 
     @staticmethod
     def from_handle(text: str) -> "Iterator[Any]":
-        """Return the open iterator of this runtime whose `handle()` is `text`."""
-        if not isinstance(text, str) or not _HANDLE.fullmatch(text):
-            raise InvalidArgumentError("this is not a handle: pass what it.handle() returned")
-        if (iterator := _handles().get(text)) is None:
-            raise NotFoundError(
-                "no iterator has this handle: it was closed, or belongs to another runtime"
-            )
-        return iterator
+        """Return the open iterator of this runtime whose `handle()` is `text`.
+
+        Raises:
+            InvalidArgumentError: `text` does not have the form of a handle.
+            NotFoundError: Its iterator is closed, or belongs to another runtime.
+        """
+        return look_up(text)  # type: ignore[no-any-return]
 
     async def aclose(self) -> None:
         """Stop the work in flight and close the sources."""
+        factory = self._factory
         if stream := self._retire():
-            await stream.aclose()
+            await stream.teardown.aclose()
+        elif factory is not None:
+            await factory.wait()
 
     def close(self) -> None:
         """Like `aclose`, but blocking. On an event loop's thread it does not wait."""
         if stream := self._retire():
-            stream.close()
+            stream.teardown.close()
 
     def _retire(self) -> Stream | None:
-        self._closed = True
-        if self._handle is not None:
-            name, handles = self._handle
-            handles.pop(name, None)
-        if self._factory is not None:
-            self._factory.cancel()
-            self._factory = None
-        return self._stream
+        with self._lock:
+            self._closed = True
+            if self._handle is not None:
+                self._handle.revoke()
+            self._drop_factory()
+            return self._stream
 
     async def __aenter__(self) -> Self:
         return self
@@ -267,21 +271,31 @@ async def get_next(iterator: Iterator[T]) -> T:
         return await anext(iterator)
     except StopAsyncIteration:
         raise OutOfRangeError("the iterator has no more elements") from None
+    finally:
+        del iterator  # as in `__anext__`
 
 
 _GET_NEXT: Op[..., Any] = Op(get_next)
 
 
 def iterate(
-    dataset: Pipeline, epoch: int | None, state: bytes | None, need: int = 1
+    dataset: Pipeline,
+    epoch: int | None,
+    state: bytes | None,
+    need: int = 1,
+    one_thread: bool = False,
 ) -> Iterator[Any]:
-    """Return a new iterator, whose consumer is sure to take `need` elements at a time."""
+    """Return a new iterator, whose consumer is sure to take `need` elements at a time.
+
+    With `one_thread`, only blocking calls will read it, so generators may run on their thread.
+    """
     _check_start(dataset, epoch, state)
     iterator: Iterator[Any] = Iterator()
     iterator._bind(
         dataset, epoch, None if state is None else Checkpoint.decode(state, dataset.node)
     )
-    iterator._bound_stream_blocking().need = need
+    stream = iterator._bound_stream_blocking()
+    stream.need, stream.run.one_thread = need, one_thread
     return iterator
 
 
@@ -292,57 +306,7 @@ def _check_start(dataset: object, epoch: int | None, state: bytes | None) -> Non
             "Dataset.from_iterable(items) makes one"
         )
     if epoch is not None:
-        check_count("epoch", epoch, 0)
+        if not is_count(check_count("epoch", epoch, 0)):
+            raise InvalidArgumentError(f"epoch must be below 2**62, not {epoch}")
         if state is not None:
             raise InvalidArgumentError("give epoch= or state=, not both: a state has its own epoch")
-
-
-def _handles() -> dict[str, Iterator[Any]]:
-    return current_runtime().state_of(Iterator, lambda _: {})
-
-
-class _OneShot:
-    """Runs a factory once, in a task of its own, so that no caller's cancellation reaches it."""
-
-    def __init__(self, factory: Callable[[], Any]) -> None:
-        self._factory = factory
-        self._runtime = current_runtime()
-        self._home = Home(self._runtime)
-        self._claim = threading.Lock()
-        self._task: asyncio.Task[None] | None = None
-        self._outcome: concurrent.futures.Future[Exception | None] = concurrent.futures.Future()
-        self._outcome.set_running_or_notify_cancel()
-
-    def start(self, iterator: Iterator[Any]) -> concurrent.futures.Future[Exception | None]:
-        """Return a future of the factory's error, or of None once `iterator` is bound."""
-        if self._claim.acquire(blocking=False):
-            self._home.settle()
-            self._home.call(self._spawn, iterator)
-        return self._outcome
-
-    def _spawn(self, iterator: Iterator[Any]) -> None:
-        self._task = self._runtime.spawn(self._make(iterator))
-        self._task.add_done_callback(self._report)
-
-    def _report(self, task: asyncio.Task[None]) -> None:
-        closed = FailedPreconditionError("this iterator was closed before its factory returned")
-        self._outcome.set_result(closed if task.cancelled() else task.exception())  # type: ignore[arg-type]
-
-    async def _make(self, iterator: Iterator[Any]) -> None:
-        try:
-            if inspect.iscoroutinefunction(self._factory):
-                dataset = self._factory()
-            else:
-                dataset = await self._runtime.run_blocking(self._factory)
-            if inspect.isawaitable(dataset):
-                dataset = await dataset
-        except BaseException as error:
-            check_own(error)
-            raise contain(error) from contain(error).__cause__
-        _check_start(dataset, None, None)
-        if iterator._factory is self:
-            iterator._bind(dataset, None, None)
-
-    def cancel(self) -> None:
-        if self._task is not None and not self._home.is_gone:
-            self._home.call(self._task.cancel)

@@ -57,6 +57,8 @@ def _can_fuse(first: Map, second: Map) -> bool:
     steps = first.steps + second.steps
     if not (first.pure and second.pure and first.ordered and second.ordered):
         return False
+    if first.stateful_object is not None or second.stateful_object is not None:
+        return False
     if (first.on, first.concurrency) != (second.on, second.concurrency):
         return False
     # To restore a state, the stage below a "pair" step may have to run it alone.

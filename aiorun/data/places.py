@@ -43,6 +43,8 @@ class Place:
 class Thread(Place):
     """Any of the runtime's blocking threads."""
 
+    pinned = False  # whether a blocking caller's own thread will not do
+
     def call(self, fn: Callable[[Any], T], argument: Any) -> Awaitable[T]:
         return current_runtime().run_blocking(fn, argument)
 
@@ -179,7 +181,7 @@ def drive_blocking(journey: Journey[T], wait_for: Callable[..., Any]) -> T:
     """Run `journey` on this thread. `wait_for(fn, *args)` blocks while the loop awaits a call."""
     step: Place | Finished[T] = ANYWHERE
     while isinstance(step, Place):
-        here = step is ANYWHERE or isinstance(step, Thread)
+        here = step is ANYWHERE or (isinstance(step, Thread) and not step.pinned)
         step = set_off(journey) if here else wait_for(step.host, journey)
     return step.value
 

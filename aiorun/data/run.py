@@ -45,6 +45,13 @@ class Run:
         self.demand = Signal()
         self.spare_threads: list[OwnThread] = []
         self.proofs_hold = True  # until a proven function meets data that is not plain
+        self.one_thread = False  # the consumer is a plain `for` loop
+        self.uncopied = 0  # snapshots so far that are read only when saving
+
+    @property
+    def can_replay(self) -> bool:
+        """Whether replayable steps really are. Draining cuts batches short, for one."""
+        return self.proofs_hold and not self.draining
 
     def lend_thread(self) -> OwnThread:
         """Return a thread for one generator. Put it in `spare_threads` once it is idle again."""
@@ -103,6 +110,7 @@ class Context:
         With no read-ahead nothing changes until then, which spares a copy for each element.
         """
         if not (now or self.ahead or self.inner):
+            self.run.uncopied += 1
             return lambda: copy.deepcopy(read())
         value = copy.deepcopy(read())
         return lambda: value

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeGuard
 
 from aiorun import tracing
 from aiorun.data.chunk import MAX_CHUNK, Chunk, Failure, Position, State, failed
@@ -16,7 +16,7 @@ from aiorun.data.places import ANYWHERE, move_to
 from aiorun.data.places import check_own as check_own
 from aiorun.data.randomness import Seed
 from aiorun.data.run import Context
-from aiorun.errors import FailedPreconditionError, add_note, contain, user_line
+from aiorun.errors import DataLossError, FailedPreconditionError, add_note, contain, user_line
 
 _MOST_NOTES = 16  # one exception object may be raised for element after element
 
@@ -36,8 +36,8 @@ class Node:
     line: str = field(default_factory=user_line)
     seed: Seed | None = None
 
-    # Whether its state is read when saving, unless something reads ahead of the consumer.
-    reads_state_when_saving: ClassVar[bool] = False
+    # Whether its entry in a state holds its inputs' states, which otherwise lie beside it.
+    nests_states: ClassVar[bool] = False
 
     @property
     def input(self) -> "Node":
@@ -60,6 +60,20 @@ class Node:
             self.load_objects(state["objects"])
             return Ended(self, context, state)
         return self.open(context, state)
+
+    def accepts(self, saved: Any) -> bool:
+        """Whether this step can go on from `saved`, its entry in a state that may be forged."""
+        return True
+
+    def fits(self, state: Any) -> bool:
+        """Whether the pipeline that ends here can start from `state`."""
+        if type(state) is not dict or not is_count(state.get("ended", 0)):
+            return False
+        if state.get("ended", -1) >= self.depth:
+            return is_list(state.get("objects"), len(self.stateful_objects))
+        if self.depth in state and not self.accepts(state[self.depth]):
+            return False
+        return self.nests_states or all(node.fits(state) for node in self.inputs)
 
     def cardinality(self) -> Cardinality:
         return None
@@ -103,7 +117,7 @@ class Node:
 
     def load_objects(self, saved: list[Any]) -> None:
         for each, state in zip(self.stateful_objects, saved, strict=True):
-            each.load_state_dict(copy.deepcopy(state))
+            load_object(each, state)
 
     def bound(self) -> "Node":
         """Return this step with its functions examined, and their captures fixed, as of now."""
@@ -276,6 +290,27 @@ def if_stateful(candidate: Any) -> Any:
     # A model's weights are not a position in the data.
     is_model = (torch := sys.modules.get("torch")) and isinstance(candidate, torch.nn.Module)
     return candidate if follows and not is_model and not isinstance(candidate, type) else None
+
+
+def load_object(target: Any, saved: Any) -> None:
+    try:
+        target.load_state_dict(copy.deepcopy(saved))
+    except Exception as error:
+        raise DataLossError(
+            f"{type(target).__name__} refused its saved state: {error!r}"
+        ) from error
+
+
+def is_count(value: Any) -> bool:
+    return type(value) is int and 0 <= value < 1 << 62
+
+
+def is_list(value: Any, length: int | None = None) -> TypeGuard[list[Any]]:
+    return type(value) is list and length in (None, len(value))
+
+
+def is_tuple(value: Any, length: int) -> bool:
+    return type(value) is tuple and len(value) == length
 
 
 def count_of(size: Cardinality, transform: Callable[[int], int]) -> Cardinality:

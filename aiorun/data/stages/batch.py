@@ -10,7 +10,7 @@ from aiorun.data.chunk import Chunk, State
 from aiorun.data.places import LOOP, THREAD, drive, move_to
 from aiorun.data.run import Context
 from aiorun.data.stages.base import Cardinality, Node, Stage, count_of
-from aiorun.data.stages.holding import Held, Holder, Moment
+from aiorun.data.stages.holding import Held, Holder, Moment, saved_holding
 
 _MOST = 256  # batches made in one go
 
@@ -27,6 +27,10 @@ class Batch(Node):
 
     def describe(self) -> str:
         return self.label
+
+    def accepts(self, saved: Any) -> bool:
+        held = saved_holding(saved)
+        return held is not None and len(held.tags) < self.size
 
     def open(self, context: Context, state: State) -> Stage:
         return BatchStage(self, context, state)
@@ -48,7 +52,9 @@ class BatchStage(Stage):
 
     def __init__(self, node: Batch, context: Context, state: State) -> None:
         super().__init__(node, context, state)
-        self._holder = Holder(node.input, node.depth, context, state)
+        # After a timeout, the pull goes on while the short batch is delivered.
+        upstream = context if node.timeout is None else context.reading_ahead()
+        self._holder = Holder(node.input, node.depth, upstream, state)
         self._input = self._holder.input
         self._held: list[Held] = []  # the batch so far, up to the last error
         self._parts: list[Chunk] = []  # and since

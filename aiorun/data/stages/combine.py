@@ -11,7 +11,7 @@ from aiorun.data.chunk import Chunk, Position, State
 from aiorun.data.columns import Columns, rebuild
 from aiorun.data.randomness import Seed, Uniform
 from aiorun.data.run import Context
-from aiorun.data.stages.base import Cardinality, Node, Stage
+from aiorun.data.stages.base import Cardinality, Node, Stage, is_count, is_list, is_tuple
 from aiorun.data.stages.counting import sliced
 from aiorun.errors import add_note
 
@@ -21,10 +21,14 @@ _STEP = 256  # elements mixed in one go
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Zip(Node):
     shape: tuple[None, ...] | dict[Any, None]  # of a row
+    nests_states = True
 
     def describe(self) -> str:
         names = list(self.shape) if isinstance(self.shape, dict) else f"{len(self.shape)} datasets"
         return f"zip({names})"
+
+    def accepts(self, saved: Any) -> bool:
+        return _each_fits(self.inputs, saved)
 
     def open(self, context: Context, state: State) -> Stage:
         return ZipStage(self, context, state)
@@ -85,9 +89,18 @@ class Mix(Node):
     weights: tuple[float, ...]
     seed: Seed
     stop_on_empty: bool
+    nests_states = True
 
     def describe(self) -> str:
         return f"mix({list(self.weights)}, {self.seed}, stop_on_empty={self.stop_on_empty})"
+
+    def accepts(self, saved: Any) -> bool:
+        if not (is_tuple(saved, 3) and is_tuple(saved[1], len(self.weights))):
+            return False
+        drawn, weights, states = saved
+        pairs = zip(weights, self.weights, strict=True)
+        known = all(type(weight) is float and weight in (0, given) for weight, given in pairs)
+        return is_count(drawn) and known and any(weights) and _each_fits(self.inputs, states)
 
     def open(self, context: Context, state: State) -> Stage:
         return MixStage(self, context, state)
@@ -159,3 +172,7 @@ class MixStage(Stage):
         if not self._bounds[-1] or (self.node.stop_on_empty and not self._drained):
             self.end()
             await self._upstream.scope.close()
+
+
+def _each_fits(inputs: tuple[Node, ...], states: Any) -> bool:
+    return is_list(states, len(inputs)) and all(map(Node.fits, inputs, states))

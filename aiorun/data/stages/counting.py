@@ -7,7 +7,7 @@ from typing import Any
 from aiorun.data.chunk import MAX_CHUNK, Chunk, State
 from aiorun.data.randomness import Seed, Uniform
 from aiorun.data.run import Context
-from aiorun.data.stages.base import Cardinality, Node, Stage, count_of
+from aiorun.data.stages.base import Cardinality, Node, Stage, count_of, is_count
 from aiorun.data.stages.indexed import RandomAccess, Sliced
 
 
@@ -22,6 +22,9 @@ class Slice(Node):
 
     def describe(self) -> str:
         return self.label
+
+    def accepts(self, saved: Any) -> bool:
+        return is_count(saved)
 
     def open(self, context: Context, state: State) -> Stage:
         return SliceStage(self, context, state)
@@ -100,6 +103,9 @@ class Sample(Node):
     def describe(self) -> str:
         return f"split({self.low:g} to {self.high:g}, {self.seed})"
 
+    def accepts(self, saved: Any) -> bool:
+        return is_count(saved)
+
     def open(self, context: Context, state: State) -> Stage:
         return SampleStage(self, context, state)
 
@@ -135,6 +141,9 @@ class Enumerate(Node):
 
     def describe(self) -> str:
         return f"enumerate({self.first})" if self.seed is None else f"random_map({self.seed})"
+
+    def accepts(self, saved: Any) -> bool:
+        return is_count(saved)
 
     def open(self, context: Context, state: State) -> Stage:
         return EnumerateStage(self, context, state)

@@ -7,14 +7,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from aiorun.data import columns
-from aiorun.data.checkpoint import reseeded, unseeded_values
+from aiorun.data.checkpoint import are_seeds_of, reseeded, unseeded_values
 from aiorun.data.chunk import MAX_CHUNK, Chunk, Position, State
 from aiorun.data.collate import unstack
 from aiorun.data.places import THREAD, move_to
 from aiorun.data.run import Context
-from aiorun.data.stages.base import Node, Stage
+from aiorun.data.stages.base import Node, Stage, is_count, is_list
 from aiorun.data.stages.indexed import Items
 from aiorun.data.stages.map import Map
+from aiorun.errors import DataLossError
 
 _STEP = 512  # inputs looked at in one go
 
@@ -23,6 +24,9 @@ _STEP = 512  # inputs looked at in one go
 class Unbatch(Node):
     def describe(self) -> str:
         return "unbatch()"
+
+    def accepts(self, saved: Any) -> bool:
+        return _is_place_in_run(saved)
 
     def open(self, context: Context, state: State) -> Stage:
         return UnbatchStage(self, context, state)
@@ -90,7 +94,7 @@ class UnbatchStage(Stage):
         def mark(count: int) -> State:
             index = bisect.bisect_left(ends, count)
             left = ends[index] - count
-            if left and replay and run.proofs_hold:
+            if left and replay and run.can_replay:
                 return {**after(index), depth: {"skip": len(runs[index]) - left}}
             return {**after(index + 1), depth: {"rest": list(runs[index][-left:])} if left else {}}
 
@@ -106,6 +110,12 @@ class FlatMap(Node):
 
     def describe(self) -> str:
         return "flatten"
+
+    def accepts(self, saved: Any) -> bool:
+        if type(saved) is not dict or "inner" not in saved:
+            return _is_place_in_run(saved)
+        # The inner state is checked once the function has made its pipeline again.
+        return saved.keys() - {"element"} == {"inner", "seeds"}
 
     def open(self, context: Context, state: State) -> Stage:
         return FlatMapStage(self, context, state)
@@ -166,15 +176,23 @@ class FlatMapStage(UnbatchStage):
         except Exception as error:
             return self.fail(error, after)
         if "seeds" in saved:
+            if not (are_seeds_of(inner, saved["seeds"]) and inner.fits(saved["inner"])):
+                raise DataLossError("the saved state does not fit the dataset made of an element")
             inner = reseeded(inner, saved["seeds"])
         seeds = unseeded_values(inner)
 
         def outer(state: State) -> State:
             own = {"inner": state, "seeds": seeds}
-            if before is not None and self._can_reread and run.proofs_hold:
+            if before is not None and self._can_reread and run.can_replay:
                 return {**before(), depth: own}
             return {**after(), depth: {**own, "element": element}}
 
         self._outer = outer
         self._inside = self.context.child(inner=True, meters={})
         self._inner = inner.start(self._inside, saved.get("inner", {}))
+
+
+def _is_place_in_run(saved: Any) -> bool:
+    if type(saved) is not dict or len(saved) > 1:
+        return False
+    return not saved or is_count(saved.get("skip")) or is_list(saved.get("rest"))

@@ -11,8 +11,8 @@ import numpy as np
 
 from aiorun.data.chunk import State
 from aiorun.data.run import Context
-from aiorun.data.stages.base import Cardinality, Node, Stage, count_of
-from aiorun.data.stages.holding import Held, Regrouping
+from aiorun.data.stages.base import Cardinality, Node, Stage, count_of, is_count, is_tuple
+from aiorun.data.stages.holding import Held, Regrouping, saved_holding
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -24,6 +24,10 @@ class Window(Node):
 
     def describe(self) -> str:
         return f"window({self.size}, {self.shift}, {self.stride}, {self.drop_remainder})"
+
+    def accepts(self, saved: Any) -> bool:
+        held = saved_holding(saved)
+        return held is not None and len(held.tags) < self.span and is_count(held.extra)
 
     def open(self, context: Context, state: State) -> Stage:
         return WindowStage(self, context, state)
@@ -83,6 +87,16 @@ class Group(Node):
     def describe(self) -> str:
         return self.label
 
+    def accepts(self, saved: Any) -> bool:
+        if (held := saved_holding(saved)) is None:
+            return False
+        try:
+            return all(
+                is_tuple(pair, 2) and self.size_for(checked_key(pair[1])) for pair in held.values
+            )
+        except (TypeError, IndexError):  # not a key, or not one of the buckets
+            return False
+
     def open(self, context: Context, state: State) -> Stage:
         return GroupStage(self, context, state)
 
@@ -124,6 +138,9 @@ class Unique(Node):
     def describe(self) -> str:
         return "unique()"
 
+    def accepts(self, saved: Any) -> bool:
+        return type(saved) is dict
+
     def open(self, context: Context, state: State) -> Stage:
         return UniqueStage(self, context, state)
 
@@ -133,14 +150,14 @@ class UniqueStage(Stage):
         super().__init__(node, context, state)
         self._input = node.input.start(context, state)
         # Keys are only added, so the state at any earlier time is a prefix of these.
-        self._seen = dict.fromkeys(state.get(node.depth, ()))
+        self._seen = dict(state.get(node.depth, {}))
 
     async def produce(self, need: int) -> None:
         if (chunk := await self._input.pull(1024)) is None:
             return self.end()
         seen, known = self._seen, len(self._seen)
         if chunk.failed:
-            return self.emit(chunk.with_state(self.node.depth, lambda _: list(seen)[:known]))
+            return self.emit(chunk.with_state(self.node.depth, lambda _: _first(seen, known)))
         items, indices = [], []
         for index, (element, key) in enumerate(chunk.items):
             if key not in seen:
@@ -148,7 +165,12 @@ class UniqueStage(Stage):
                 items.append(element)
                 indices.append(index)
         fresh = chunk.selected(items, indices)
-        self.emit(fresh.with_state(self.node.depth, lambda count: list(seen)[: known + count]))
+        self.emit(fresh.with_state(self.node.depth, lambda count: _first(seen, known + count)))
+
+
+def _first(keys: dict[Any, None], count: int) -> dict[Any, None]:
+    # A dict, since loading one is guarded against keys that were forged to collide.
+    return dict.fromkeys(list(keys)[:count])
 
 
 def content_key(value: Any) -> Hashable:

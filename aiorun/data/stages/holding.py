@@ -4,13 +4,14 @@ If the pipeline above can be replayed, the state points at the oldest such eleme
 reads on from there. Otherwise the elements themselves are stored.
 """
 
+import operator
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from aiorun.data.chunk import Chunk, Mark, State
 from aiorun.data.places import ANYWHERE, THREAD, move_to
 from aiorun.data.run import Context
-from aiorun.data.stages.base import Node, Stage
+from aiorun.data.stages.base import Node, Stage, is_count, is_list, is_tuple
 from aiorun.errors import DataLossError
 
 T = TypeVar("T")
@@ -25,20 +26,45 @@ Cursor = tuple[int, Mark, int]
 class Held:
     """An element, and a `tag` of the holding stage's own that is saved with it."""
 
-    __slots__ = ("before", "next_released", "ordinal", "tag", "value")
+    __slots__ = ("before", "ordinal", "tag", "value")
 
     def __init__(self, ordinal: int, value: Any, before: Cursor | None) -> None:
         self.ordinal = ordinal
         self.value = value
         self.before = before
         self.tag: Any = None
-        self.next_released: Held | None = None
 
 
 # A moment costs one tuple: what was held then is what is held now, less what came later, plus
 # what has been released since. Released elements are chained oldest first, so those that no
-# moment can reach are freed.
-Moment = tuple[Cursor, Held, Any]
+# moment can reach are freed. A link is [element, next link]. Now and then the chain is cut, so
+# that an old moment keeps little alive: its last link then leads to a copy of what was held.
+Link = list[Any]
+Moment = tuple[Cursor, Link, Any]
+
+
+class Holding(NamedTuple):
+    """A holder's entry in a saved state. `values` is empty if they are to be read again."""
+
+    tags: list[Any]
+    values: list[Any]
+    extra: Any
+
+
+def saved_holding(saved: Any) -> Holding | None:
+    """Return the parts of `saved`, or None if no holder can have saved it."""
+    if not is_tuple(saved, 2) or type(held := saved[0]) is not dict:
+        return None
+    if not is_list(tags := held.get("tags")):
+        return None
+    if "values" in held:
+        return (
+            Holding(tags, held["values"], saved[1]) if is_list(held["values"], len(tags)) else None
+        )
+    span, at = held.get("span"), held.get("at")
+    if not (is_list(at, len(tags)) and all(map(is_count, [*at, span]))):
+        return None
+    return Holding(tags, [], saved[1]) if all(map(operator.lt, at, [*at[1:], span])) else None
 
 
 class Holder:
@@ -49,10 +75,11 @@ class Holder:
         self._saved: Any
         self._saved, self._saved_extra = state.get(depth, (None, None))
         self._depth = depth
-        self._run = context.run
+        self._context = context
         self._replayable = source.replayable
         self._live: dict[int, Held] = {}
-        self._released = Held(-1, None, None)
+        self._released: Link = [None, None]
+        self._chained = 0
         self._cursor: Cursor = (0, lambda _: state, 0)
 
     def saved_extra(self, initial: T) -> T:
@@ -72,15 +99,20 @@ class Holder:
             self._live = {entry.ordinal: entry for entry in entries}
         else:
             entries = await self._replay(self.input, saved["span"], set(saved["at"]))
-        for entry, tag in zip(entries, saved["tags"], strict=True):
+        for entry, tag in zip(entries, saved["tags"], strict=False):
             entry.tag = tag
         return entries
 
     async def _replay(self, source: Stage, span: int, wanted: set[int]) -> list[Held]:
         while self._cursor[0] < span:
-            chunk = await source.pull(span - self._cursor[0])
-            if chunk is None:
-                raise DataLossError("the input ended before the saved position: it has changed")
+            chunk = await source.pull(min(span - self._cursor[0], _STEP))
+            if self._context.draining:
+                # Nothing was in flight yet. With nothing given out, the position stays as saved.
+                while await source.pull():
+                    pass
+                return []
+            if chunk is None or (chunk.failed and self._cursor[0] in wanted):
+                raise DataLossError("the input is not what it was at the saved position")
             for entry in self.hold(chunk):
                 if entry.ordinal not in wanted:
                     del self._live[entry.ordinal]
@@ -108,9 +140,14 @@ class Holder:
 
     def release(self, entry: Held) -> Any:
         # Chained before it is removed: a save on another thread must find it in one or the other.
-        self._released.next_released = entry
-        self._released = entry
+        link: Link = [entry, None]
+        self._released[1] = link
+        self._released = link
         del self._live[entry.ordinal]
+        self._chained += 1
+        if self._chained > len(self._live) + _FEW:
+            link[1] = self._live.copy()
+            self._released, self._chained = [None, None], 0
         return entry.value
 
     def release_all(self, entries: Iterable[Held]) -> list[Any]:
@@ -122,15 +159,17 @@ class Holder:
 
     def state(self, moment: Moment, tags: dict[int, Any] | None = None) -> State:
         """Return the state at `moment`. `tags`, by ordinal, stand in for tags that change."""
-        (read, mark, count), entry, extra = moment
-        held = self._live.copy()
-        while entry := entry.next_released:  # type: ignore[assignment]
-            held[entry.ordinal] = entry
+        link: Any
+        (read, mark, count), link, extra = moment
+        held, released = self._live.copy(), {}
+        while isinstance(link := link[1], list):
+            released[link[0].ordinal] = link[0]
+        held = (held if link is None else link) | released
         entries = [held[ordinal] for ordinal in sorted(held) if ordinal < read]
         saved: dict[str, Any] = {
             "tags": [each.tag if tags is None else tags.get(each.ordinal) for each in entries]
         }
-        if entries and entries[0].before is not None and self._run.proofs_hold:
+        if entries and entries[0].before is not None and self._context.run.can_replay:
             oldest, mark, count = entries[0].before
             saved |= {"span": read - oldest, "at": [each.ordinal - oldest for each in entries]}
         else:

@@ -17,7 +17,7 @@ from aiorun.data.elements import size_of
 from aiorun.data.places import THREAD, move_to
 from aiorun.data.randomness import Seed, permute
 from aiorun.data.run import Context
-from aiorun.data.stages.base import Cardinality, Node, Source, Stage
+from aiorun.data.stages.base import Cardinality, Node, Source, Stage, is_count
 from aiorun.errors import InvalidArgumentError
 
 Indices = range | np.ndarray
@@ -37,6 +37,9 @@ class RandomAccess(Node):
     def instant(self) -> bool:
         """Whether reading a run of elements is quick enough for the loop."""
         return False
+
+    def accepts(self, saved: Any) -> bool:
+        return is_count(saved)
 
     def open(self, context: Context, state: State) -> Stage:
         return Reader(self, context, state)
@@ -101,6 +104,9 @@ class Counter(Node):
 
     def describe(self) -> str:
         return f"counter({self.first}, {self.step})"
+
+    def accepts(self, saved: Any) -> bool:
+        return is_count(saved)
 
     def open(self, context: Context, state: State) -> Stage:
         return CounterStage(self, context, state)

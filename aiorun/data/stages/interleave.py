@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from aiorun.data.chunk import Chunk, Position, State
 from aiorun.data.run import Context
-from aiorun.data.stages.base import Node, Stage
+from aiorun.data.stages.base import Node, Stage, is_count, is_tuple
 from aiorun.data.stages.flatten import FlatMap
-from aiorun.data.stages.holding import Held, Holder, Moment
+from aiorun.data.stages.holding import Held, Holder, Moment, saved_holding
 from aiorun.data.stages.read_ahead import Prefetch, PrefetchStage
 
 _STEP = 512  # elements passed on in one go
@@ -24,6 +24,20 @@ class Interleave(Node):
 
     def describe(self) -> str:
         return f"{self.each.input.describe()[:-1]}, {self.cycle_length}, {self.block_length})"
+
+    def accepts(self, saved: Any) -> bool:
+        held = saved_holding(saved)
+        if held is None or not is_tuple(held.extra, 2) or len(held.tags) > 2 * self.cycle_length:
+            return False
+        (turn, given), strand = held.extra, self.each.over(None)
+        seated = [tag for tag in held.tags if tag is not None]
+        if not all(is_tuple(tag, 2) and is_count(tag[0]) and strand.fits(tag[1]) for tag in seated):
+            return False
+        slots = {slot for slot, _ in seated}
+        in_range = is_count(turn) and max([turn, *slots]) < self.cycle_length
+        return (
+            in_range and len(slots) == len(seated) and is_count(given) and given < self.block_length
+        )
 
     def open(self, context: Context, state: State) -> Stage:
         return InterleaveStage(self, context, state)

@@ -11,7 +11,15 @@ from aiorun.data.chunk import Chunk, Mark, State, failed
 from aiorun.data.elements import detach
 from aiorun.data.places import LOOP, TIME_SLICE, OwnTask, OwnThread, Place, move_to, on_loop
 from aiorun.data.run import Context
-from aiorun.data.stages.base import Node, Source, Stage, check_own, if_stateful
+from aiorun.data.stages.base import (
+    Node,
+    Source,
+    Stage,
+    check_own,
+    if_stateful,
+    is_count,
+    load_object,
+)
 from aiorun.errors import DataLossError, name_of
 
 _END: Any = object()
@@ -29,6 +37,9 @@ class Iterated(Node):
 
     def describe(self) -> str:
         return f"{'from_generator' if self.is_factory else 'from_iterable'}({name_of(self.source)})"
+
+    def accepts(self, saved: Any) -> bool:
+        return self.stateful_object is not None or (self.replay and is_count(saved))
 
     def open(self, context: Context, state: State) -> Stage:
         return IteratedStage(self, context, state)
@@ -65,7 +76,7 @@ class IteratedStage(Source):
         self._steps: int = 0 if self._object is not None else state.get(0, 0)
         self._to_skip = self._steps
         if self._object is not None and 0 in state:
-            self._object.load_state_dict(state[0])
+            load_object(self._object, state[0])
         self._home: Place | None = None
         self._iterator: Any = None
         self._stepping = False
@@ -135,7 +146,7 @@ class IteratedStage(Source):
     def _marker(self) -> Mark:
         node = self.node
         if self._object is not None:
-            saved = self.context.snapshot(self._object.state_dict)
+            saved = self.context.snapshot(self._object.state_dict, now=True)
             return lambda _: {0: saved()}
         return self._mark_by_count if node.replay else self._refuse
 
@@ -192,6 +203,8 @@ class IteratedStage(Source):
 
     def _take_thread(self) -> OwnThread:
         self._home = thread = self.context.run.lend_thread()
+        borrowed = self.node.one_shot and not self.node.owned  # it began on the caller's thread
+        thread.pinned = self.context.ahead or not (self.context.run.one_thread or borrowed)
 
         async def give_back() -> None:
             if not thread.abandoned:

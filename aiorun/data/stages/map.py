@@ -7,7 +7,8 @@ from typing import Any
 from aiorun.config import Auto, Device, Effect
 from aiorun.data.chunk import State
 from aiorun.data.run import Context
-from aiorun.data.stages.base import Cardinality, Node, Stage, if_stateful
+from aiorun.data.stages.base import Cardinality, Node, Stage, if_stateful, is_tuple
+from aiorun.data.stages.holding import saved_holding
 from aiorun.data.stages.map_ordered import MapStage
 from aiorun.data.stages.map_unordered import UnorderedMapStage
 from aiorun.data.steps import Step
@@ -28,9 +29,18 @@ class Map(Node):
     def describe(self) -> str:
         return " + ".join(step.label for step in self.steps)
 
+    def contents(self) -> Any:
+        return [step.written or step.fn for step in self.steps]
+
     def identify(self) -> str:
         suffix = "" if self.ordered else ", unordered"
         return "\n".join(step.label + suffix for step in self.steps)
+
+    def accepts(self, saved: Any) -> bool:
+        if self.ordered:
+            return True
+        held, random = saved_holding(saved), self.steps[0].kind == "random"
+        return held is not None and all(is_tuple(each, 2) for each in held.values if random)
 
     def open(self, context: Context, state: State) -> Stage:
         return (MapStage if self.ordered else UnorderedMapStage)(self, context, state)

@@ -12,7 +12,7 @@ from aiorun.data.kernel import Outcome
 from aiorun.data.places import DRIVER, move_to
 from aiorun.data.run import Context
 from aiorun.data.runner import Runner
-from aiorun.data.stages.base import Node, Stage, noted
+from aiorun.data.stages.base import Node, Stage, load_object, noted
 from aiorun.data.stages.read_ahead import Prefetch, PrefetchStage, ReadAhead, Slot
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ class MapStage(ReadAhead):
             self._distrust_proof()
         self._object = node.stateful_object
         if self._object is not None and node.ordered and node.depth in state:
-            self._object.load_state_dict(state[node.depth])
+            load_object(self._object, state[node.depth])
         self._workers = self._running = 0
         self._overlapping = self._pulling = self._input_ended = False
         source = node.input

@@ -8,7 +8,7 @@ from typing import Any
 from aiorun.data.chunk import Chunk, State, failed
 from aiorun.data.places import LOOP, THREAD, move_to, on_loop
 from aiorun.data.run import Context
-from aiorun.data.stages.base import Node, Stage, check_own
+from aiorun.data.stages.base import Node, Stage, check_own, is_count
 from aiorun.errors import add_note
 
 
@@ -59,6 +59,9 @@ class IgnoreErrors(Node):
 
     def describe(self) -> str:
         return f"ignore_errors({', '.join(kind.__name__ for kind in self.types)})"
+
+    def accepts(self, saved: Any) -> bool:
+        return is_count(saved) and (self.limit is None or saved <= self.limit)
 
     def open(self, context: Context, state: State) -> Stage:
         return IgnoreErrorsStage(self, context, state)

@@ -18,7 +18,6 @@ from aiorun.data.steps import Step
 class Scan(Node):
     step: Step
     initial: Any
-    reads_state_when_saving = True
 
     def describe(self) -> str:
         return self.step.label

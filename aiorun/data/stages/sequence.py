@@ -2,10 +2,11 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from aiorun.data.chunk import Chunk, State
 from aiorun.data.run import Context
-from aiorun.data.stages.base import Cardinality, Node, Stage
+from aiorun.data.stages.base import Cardinality, Node, Stage, is_count, is_list, is_tuple
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -14,6 +15,9 @@ class Repeat(Node):
 
     def describe(self) -> str:
         return f"repeat({self.count})"
+
+    def accepts(self, saved: Any) -> bool:
+        return is_count(saved)
 
     def open(self, context: Context, state: State) -> Stage:
         return RepeatStage(self, context, state)
@@ -35,8 +39,18 @@ class Repeat(Node):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Concatenate(Node):
+    nests_states = True
+
     def describe(self) -> str:
         return f"concatenate({len(self.inputs)} datasets)"
+
+    def accepts(self, saved: Any) -> bool:
+        if not (is_tuple(saved, 3) and is_count(saved[0]) and saved[0] < len(self.inputs)):
+            return False
+        turn, inner, objects = saved
+        counts = [len(node.stateful_objects) for node in self.inputs]
+        finished = is_list(objects, turn) and all(map(is_list, objects, counts))
+        return finished and self.inputs[turn].fits(inner)
 
     def open(self, context: Context, state: State) -> Stage:
         return ConcatenateStage(self, context, state)

@@ -8,8 +8,8 @@ from typing import Any
 from aiorun.data.chunk import State
 from aiorun.data.randomness import Seed, Uniform
 from aiorun.data.run import Context
-from aiorun.data.stages.base import Cardinality, Node, Stage
-from aiorun.data.stages.holding import Held, Regrouping
+from aiorun.data.stages.base import Cardinality, Node, Stage, is_count, is_tuple
+from aiorun.data.stages.holding import Held, Regrouping, saved_holding
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -19,6 +19,13 @@ class Shuffle(Node):
 
     def describe(self) -> str:
         return f"shuffle({self.size}, {self.seed})"
+
+    def accepts(self, saved: Any) -> bool:
+        if (held := saved_holding(saved)) is None or not is_tuple(held.extra, 2):
+            return False
+        drawn, now = held.extra
+        timed = all(type(time) is float and 0 <= time < math.inf for time in (now, *held.tags))
+        return is_count(drawn) and timed and len(held.tags) < self.size
 
     def open(self, context: Context, state: State) -> Stage:
         return ShuffleStage(self, context, state)
