@@ -165,7 +165,7 @@ def shuffled(node: Node, buffer_size: int | None, seed: Seed) -> Node:
         return then(node, Shuffle, size=check_count("buffer_size", buffer_size), seed=seed)
     if permuted := _permuted(node, seed, "shuffle"):
         return permuted
-    if isinstance(node, Cache):  # it is all in memory anyway
+    if isinstance(node, Cache) and node.in_memory:
         return then(node, Shuffle, size=math.inf, seed=seed)
     raise InvalidArgumentError(
         f"shuffle() with no buffer needs random access, which {node.describe()} does not give: "

@@ -398,9 +398,21 @@ class Dataset(Pipeline, Generic[T]):
         """Like `prefetch`, with numeric arrays copied to PyTorch tensors on `device` meanwhile."""
         return Dataset(prefetched_to(self.node, device, buffer_size))
 
-    def cache(self) -> "Dataset[T]":
-        """Keep the first pass that ends with no error, and serve later passes from it."""
-        return Dataset(then(self.node, Cache))
+    def cache(
+        self, path: str | os.PathLike[str] | None = None, *, key: str | None = None
+    ) -> "Dataset[T]":
+        """Keep the first pass that ends with no error, and serve later passes from it.
+
+        It is kept in memory, or in the file at `path`. That is made again when the steps, their
+        source or `key` change. Change the key when anything that the functions call does.
+        """
+        if path is None:
+            if key is not None:
+                raise InvalidArgumentError("key= is for a cache on disk: give a path too")
+            return Dataset(then(self.node, Cache))
+        from aiorun.data.cache_file import CacheFile
+
+        return Dataset(then(self.node, Cache, store=CacheFile(path, key, self.node)))
 
     def ignore_errors(self, *types: type[Exception], limit: int | None = None) -> "Dataset[T]":
         """Skip the elements that failed with one of `types` (default: any), up to `limit`."""

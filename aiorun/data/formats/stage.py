@@ -4,6 +4,7 @@ import dataclasses
 import threading
 from collections.abc import Generator, Mapping
 from functools import partial
+from typing import Any
 
 from aiorun.arguments import check_count
 from aiorun.data.chunk import Chunk, State
@@ -24,6 +25,9 @@ class ReadFiles(Node):
 
     def describe(self) -> str:
         return self._as_call([str(self.patterns)])
+
+    def contents(self) -> Any:
+        return self.stamp(), getattr(self.format, "types", None)
 
     def identify(self) -> str:
         # A listing over the network is too slow and frail for every save. The stage checks those.

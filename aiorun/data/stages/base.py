@@ -51,6 +51,12 @@ class Node:
         """Return what a saved state must match. Unlike `describe`, this may be slow."""
         return self.describe()
 
+    def contents(self) -> Any:
+        """Return the data, functions and paths that decide its elements, beyond `identify`.
+
+        A cache on disk goes stale when they change. This may be slow.
+        """
+
     def open(self, context: Context, state: State) -> "Stage":
         raise NotImplementedError
 

@@ -28,6 +28,9 @@ class Batch(Node):
     def describe(self) -> str:
         return self.label
 
+    def contents(self) -> Any:
+        return self.collate, self.timeout
+
     def accepts(self, saved: Any) -> bool:
         held = saved_holding(saved)
         return held is not None and len(held.tags) < self.size

@@ -1,29 +1,105 @@
 """Keeping a finished pass, so that later ones need not run the pipeline above."""
 
+import secrets
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
-from aiorun.data.chunk import Chunk, State
-from aiorun.data.elements import detach
+from aiorun.data.checkpoint import are_seeds_of, reseeded, unseeded_values
+from aiorun.data.chunk import CHUNK_BYTES, Chunk, State
+from aiorun.data.elements import detach, size_of
 from aiorun.data.places import THREAD, move_to
 from aiorun.data.run import Context
-from aiorun.data.stages.base import Cardinality, Node, Stage
-from aiorun.data.stages.indexed import Items
+from aiorun.data.stages.base import Cardinality, Node, Source, Stage, is_count, is_tuple
+from aiorun.data.stages.batch import Batch
+from aiorun.data.stages.map import Map
+from aiorun.errors import DataLossError, FailedPreconditionError, add_note
+
+_STEP = 512  # elements copied in one go
+_FEW = 16  # too few to be worth leaving the loop for
 
 
-@dataclass
-class Store:
-    """A finished pass, and the epoch that it was made in."""
+class Origin(NamedTuple):
+    """What it takes to make a pass again. `luck` is not 0 if timing decided its order."""
 
-    finished: tuple[list[Any], int] | None = None
+    epoch: int
+    seeds: list[int]
+    luck: int
+
+
+class Shelf(Protocol):
+    """One pass's access to a store. Only copies go in and out: later stages may change theirs."""
+
+    def look(self) -> Origin | None:
+        """Return the origin of the finished pass that is there, if there is one."""
+
+    def read(self, start: int) -> Iterator[Sequence[Any]]:
+        """Yield runs of that pass's elements, from number `start`."""
+
+    def begin(self, origin: Origin) -> None: ...
+    def add(self, items: Sequence[Any]) -> None: ...
+    def finish(self) -> None: ...
+
+    def close(self) -> None:
+        """Drop what was begun and not finished."""
+
+
+class Store(Protocol):
+    def describe(self) -> str: ...
+    def shelf(self) -> Shelf: ...
+
+
+class Memory:
+    finished: tuple[Origin, list[Any]] | None = None
+
+    def describe(self) -> str:
+        return ""
+
+    def shelf(self) -> Shelf:
+        return _MemoryShelf(self)
+
+
+class _MemoryShelf:
+    def __init__(self, store: Memory) -> None:
+        self._store = store
+        self._items: list[Any] = []
+
+    def look(self) -> Origin | None:
+        origin, self._items = self._store.finished or (None, [])
+        return origin
+
+    def read(self, start: int) -> Iterator[Sequence[Any]]:
+        while run := self._items[start : start + _STEP]:
+            del run[1 + CHUNK_BYTES * len(run) // size_of(run) :]
+            start += len(run)
+            yield list(map(detach, run))
+
+    def begin(self, origin: Origin) -> None:
+        self._origin, self._items = origin, []
+
+    def add(self, items: Sequence[Any]) -> None:
+        self._items += map(detach, items)
+
+    def finish(self) -> None:
+        self._store.finished = (self._origin, self._items)
+
+    def close(self) -> None:
+        self._items = []
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Cache(Node):
-    store: Store = field(default_factory=Store)
+    store: Store = field(default_factory=Memory)
 
     def describe(self) -> str:
-        return "cache()"
+        return f"cache({self.store.describe()})"
+
+    def accepts(self, saved: Any) -> bool:
+        if not is_tuple(saved, 5):
+            return False
+        epoch, seeds, luck, given, computing = saved
+        counts = all(map(is_count, (epoch, luck, given)))
+        return counts and are_seeds_of(self.input, seeds) and type(computing) is bool
 
     def open(self, context: Context, state: State) -> Stage:
         return CacheStage(self, context, state)
@@ -35,45 +111,116 @@ class Cache(Node):
     def one_shot(self) -> bool:
         return False
 
+    @property
+    def in_memory(self) -> bool:
+        return isinstance(self.store, Memory)
+
 
 class CacheStage(Stage):
-    """Its state is (epoch, elements given, whether the input's state stands beside it)."""
+    """Its state is (*origin, elements given, whether the input's state stands beside it)."""
 
     node: Cache
 
     def __init__(self, node: Cache, context: Context, state: State) -> None:
         super().__init__(node, context, state)
-        finished = node.store.finished
-        fresh = (finished[1] if finished else context.epoch, 0, False)
-        self._epoch, self._given, mid_pass = state.get(node.depth, fresh)
-        self._reading = finished is not None and finished[1] == self._epoch and not mid_pass
-        self._recording: list[Any] | None = None
-        self._skip = 0
-        if finished is not None and self._reading:
-            self._input = Items(data=finished[0], line=node.line).start(context, {0: self._given})
-            return
-        # Saved while reading a cache that this process lacks: make it again, up to that point.
-        if not mid_pass:
-            self._recording, self._skip, self._given, state = [], self._given, 0, {}
-        self._input = node.input.start(context.child(epoch=self._epoch), state)
+        self._state = state
+        self._shelf = node.store.shelf()
+        self._input: Stage | None = None
+        self._recording = self._computing = False
+        self._given = self._skip = 0
+        context.scope.on_close(self._close)
 
     async def produce(self, need: int) -> None:
-        if (chunk := await self._input.pull(512, need)) is None:
-            if self._recording is not None and not self.context.draining:
-                self.node.store.finished = (self._recording, self._epoch)
+        try:
+            if self._input is None:
+                await self._reach_shelf()
+                self._input = self._open()
+            await self._pass_on(await self._input.pull(_STEP, need))
+        finally:
+            if self.context.scope.closed:  # while this ran on a thread that could not be stopped
+                self._shelf.close()
+
+    def _open(self) -> Stage:
+        node, saved = self.node, self._state.get(self.node.depth)
+        if saved is not None and saved[-1]:
+            self._origin, self._given = Origin(*saved[:3]), saved[3]
+            return self._compute(self._state)
+        found, given = self._shelf.look(), saved[3] if saved else 0
+        self._origin = Origin(*saved[:3]) if saved else found or self._new_origin()
+        if self._origin == found:
+            self._given = given
+            return _Kept(node, self.context, self._shelf.read(given))
+        if saved and self._origin.luck:
+            raise FailedPreconditionError(
+                f"the state was saved while reading a {node.describe()} that is gone, and timing "
+                "decided its order: keep it with cache(path, key=...), or keep the order above it"
+            )
+        # If it was saved while reading a cache that is gone, make that again, up to the same point.
+        self._shelf.begin(self._origin)
+        self._recording, self._skip = True, given
+        return self._compute({})
+
+    def _new_origin(self) -> Origin:
+        by_timing = any(map(_depends_on_timing, self.node.walk()))
+        luck = 1 + secrets.randbits(61) if by_timing else 0
+        return Origin(self.context.epoch, unseeded_values(self.node.input), luck)
+
+    def _compute(self, state: State) -> Stage:
+        self._computing = True
+        source = reseeded(self.node.input, self._origin.seeds)
+        return source.start(self.context.child(epoch=self._origin.epoch), state)
+
+    async def _pass_on(self, chunk: Chunk | None) -> None:
+        before, depth = self._given, self.node.depth
+        origin, computing = self._origin, self._computing
+        if chunk is None and self.context.draining:
             return self.end()
-        before, epoch, depth = self._given, self._epoch, self.node.depth
+        if before < self._skip and (chunk is None or chunk.failed):
+            cause = chunk.items[0].error if chunk else None
+            raise DataLossError("the cache could not be made again as it was saved") from cause
+        if chunk is None:
+            if self._recording:
+                await self._reach_shelf()
+                self._shelf.finish()
+            return self.end()
         if chunk.failed:
-            self._recording = None  # a cached pass would hide this element for good
-            return self.emit(chunk.with_state(depth, lambda _: (epoch, before, True)))
-        if len(chunk.items) > 16:
-            await move_to(THREAD)
+            self._recording = False  # a cached pass would hide this element for good
+            return self.emit(chunk.with_state(depth, lambda _: (*origin, before, True)))
+        if self._recording:
+            await self._reach_shelf(len(chunk.items))
+            try:
+                self._shelf.add(chunk.items)
+            except Exception as error:
+                add_note(error, f"in {self.node.describe()}; built at {self.node.line}")
+                raise
         self._given += len(chunk.items)
-        # Copies go in and come out, since a later stage may change elements in place.
-        if self._reading:
-            copies = list(map(detach, chunk.items))
-            return self.emit(Chunk(copies, lambda count: {depth: (epoch, count, False)}, before))
-        if self._recording is not None:
-            self._recording += map(detach, chunk.items)
-        chunk = chunk.with_state(depth, lambda count: (epoch, before + count, True))
+        chunk = chunk.with_state(depth, lambda count: (*origin, before + count, computing))
         self.emit(chunk.part(max(0, self._skip - before), len(chunk.items)))
+
+    async def _reach_shelf(self, count: int = 0) -> None:
+        if count > _FEW or not self.node.in_memory:
+            await move_to(THREAD)
+
+    async def _close(self) -> None:
+        await self._reach_shelf()
+        self._shelf.close()
+
+
+class _Kept(Source):
+    """The elements of a finished pass."""
+
+    def __init__(self, node: Node, context: Context, runs: Iterator[Sequence[Any]]) -> None:
+        super().__init__(node, context.child(meters={}), {})
+        self._runs = runs
+
+    async def produce(self, need: int) -> None:
+        await move_to(THREAD)
+        if (run := next(self._runs, None)) is None:
+            return self.end()
+        self.emit(Chunk(run, lambda _: {}))
+
+
+def _depends_on_timing(node: Node) -> bool:
+    if isinstance(node, Map):
+        return not node.ordered
+    return isinstance(node, Batch) and node.timeout is not None

@@ -61,7 +61,7 @@ def saved_holding(saved: Any) -> Holding | None:
         return (
             Holding(tags, held["values"], saved[1]) if is_list(held["values"], len(tags)) else None
         )
-    span, at = held.get("span"), held.get("at")
+    span, at = held.get("span", -1), held.get("at")
     if not (is_list(at, len(tags)) and all(map(is_count, [*at, span]))):
         return None
     return Holding(tags, [], saved[1]) if all(map(operator.lt, at, [*at[1:], span])) else None

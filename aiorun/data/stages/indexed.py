@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -84,6 +85,9 @@ class Items(RandomAccess):
 
     def describe(self) -> str:
         return repr(self.data) if self.name == "range" else f"{self.name}({self.length} elements)"
+
+    def contents(self) -> Any:
+        return self.data
 
     @property
     def length(self) -> int:
@@ -165,6 +169,9 @@ class Files(RandomAccess):
 
     def describe(self) -> str:
         return "list_files()"
+
+    def contents(self) -> Any:
+        return [Path(path) for path in self.listing.paths]
 
     def identify(self) -> str:
         # Names alone, so that a job can resume after its folder has moved.

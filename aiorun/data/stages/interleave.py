@@ -25,6 +25,9 @@ class Interleave(Node):
     def describe(self) -> str:
         return f"{self.each.input.describe()[:-1]}, {self.cycle_length}, {self.block_length})"
 
+    def contents(self) -> Any:
+        return self.each.input.contents()
+
     def accepts(self, saved: Any) -> bool:
         held = saved_holding(saved)
         if held is None or not is_tuple(held.extra, 2) or len(held.tags) > 2 * self.cycle_length:

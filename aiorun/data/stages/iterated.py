@@ -38,6 +38,9 @@ class Iterated(Node):
     def describe(self) -> str:
         return f"{'from_generator' if self.is_factory else 'from_iterable'}({name_of(self.source)})"
 
+    def contents(self) -> Any:
+        return self.source if self.is_factory else getattr(self.source, "gi_code", None)
+
     def accepts(self, saved: Any) -> bool:
         return self.stateful_object is not None or (self.replay and is_count(saved))
 

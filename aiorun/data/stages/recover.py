@@ -60,6 +60,9 @@ class IgnoreErrors(Node):
     def describe(self) -> str:
         return f"ignore_errors({', '.join(kind.__name__ for kind in self.types)})"
 
+    def contents(self) -> Any:
+        return self.limit
+
     def accepts(self, saved: Any) -> bool:
         return is_count(saved) and (self.limit is None or saved <= self.limit)
 

@@ -22,6 +22,9 @@ class Scan(Node):
     def describe(self) -> str:
         return self.step.label
 
+    def contents(self) -> Any:
+        return self.step.fn, self.initial
+
     def open(self, context: Context, state: State) -> Stage:
         return ScanStage(self, context, state)
 

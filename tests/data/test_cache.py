@@ -1,0 +1,240 @@
+"""`cache`: what is served from it, and what never is."""
+
+import dataclasses
+import functools
+import operator
+import os
+import signal
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+
+from aiorun import (
+    DataLossError,
+    Dataset,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    OptimizerConfig,
+    Runtime,
+)
+from tests.data.helpers import Failed, assert_resumes, outcomes, plain, read
+
+
+@dataclasses.dataclass
+class Box:
+    value: object
+
+
+class Counted:
+    def __init__(self):
+        self.calls = 0
+
+    def __call__(self, x):
+        self.calls += 1
+        return x
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "caches" / "numbers"
+
+
+@pytest.mark.parametrize(
+    "items",
+    [
+        [],
+        list(range(300)),
+        [None, "a", b"b", (1, [2.0]), {"k": {3}}, Box(1)],
+        [{"x": np.full(3, i, np.float32), "y": np.int8(i)} for i in range(40)],
+        [np.arange(i) for i in range(9)],
+    ],
+)
+async def test_a_finished_pass_is_served_from_the_file(path, items):
+    work = Counted()
+    for options in {}, {"optimizer": OptimizerConfig(passes=())}:
+        async with Runtime(**options):
+            served = await Dataset.from_iterable(items).map(work).cache(path, key="a").to_list()
+        assert repr(served) == repr(items)
+    assert work.calls == len(items)
+    assert os.listdir(path.parent) == [path.name]
+
+
+def test_a_change_made_further_down_does_not_reach_the_file(path):
+    def empty(box):
+        value, box.value = box.value, None
+        return value
+
+    dataset = Dataset.range(20).map(lambda x: Box(x)).cache(path, key="a").map(empty)
+    assert list(dataset) == list(dataset) == list(range(20))
+
+
+def scaled(factor):
+    return Dataset.range(3).map(lambda x: x * factor)
+
+
+RAGGED = Dataset.from_iterable([[1], [2, 3]])
+DIFFERENT = [
+    (Dataset.range(3), Dataset.range(4)),
+    (Dataset.from_iterable([1, 2]), Dataset.from_iterable([1, 3])),
+    (Dataset.from_iterable([Box(1)]), Dataset.from_iterable([Box(2)])),
+    (Dataset.from_arrays(np.zeros((2, 2))), Dataset.from_arrays(np.eye(2))),
+    (Dataset.from_generator(lambda: [1]), Dataset.from_generator(lambda: [2])),
+    (Dataset.range(3).map(lambda x: x + 1), Dataset.range(3).map(lambda x: x - 1)),
+    (scaled(2), scaled(3)),
+    tuple(Dataset.range(3).map(functools.partial(operator.add, n)) for n in (1, 2)),
+    tuple(Dataset.range(9).shuffle(seed=seed) for seed in (1, 2)),
+    tuple(Dataset.range(3).scan(lambda s, x: (s, s), start) for start in (1, 2)),
+    (Dataset.range(2).interleave(lambda x: [x]), Dataset.range(2).interleave(lambda x: [x, x])),
+    tuple(RAGGED.padded_batch(2, padding_values=value) for value in (0, 9)),
+    tuple(RAGGED.bucket_by_sequence_length(len, [5], 2, value) for value in (0, 9)),
+]
+
+
+@pytest.mark.parametrize(("first", "second"), DIFFERENT)
+def test_it_is_never_served_to_another_pipeline(path, first, second):
+    assert plain(list(first)) != plain(list(second))
+    for dataset in first, second:
+        assert plain(list(dataset.cache(path, key="a"))) == plain(list(dataset))
+
+
+def test_only_a_new_key_makes_it_again_when_results_cannot_differ(path):
+    work, calls = Counted(), []
+    for key, concurrency, ahead in ("a", None, 0), ("a", 2, 3), ("b", None, 0):
+        list(Dataset.range(3).prefetch(ahead).map(work, concurrency).cache(path, key=key))
+        calls.append(work.calls)
+    assert calls == [3, 3, 6]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        lambda folder: Dataset.read_lines(folder / "*.txt"),
+        lambda folder: Dataset.list_files(folder / "*.txt").flat_map(Dataset.read_lines),
+        lambda folder: Dataset.from_iterable(sorted(folder.glob("*.txt"))).map(
+            lambda file: file.read_text()
+        ),
+    ],
+)
+def test_it_goes_stale_with_its_source_files(tmp_path, path, source):
+    work = Counted()
+
+    def run():
+        return list(source(tmp_path).map(work).cache(path, key="a"))
+
+    (tmp_path / "1.txt").write_text("old")
+    assert (run(), run(), work.calls) == (["old"], ["old"], 1)
+    (tmp_path / "1.txt").write_text("new")
+    os.utime(tmp_path / "1.txt", (1, 1))
+    assert run() == ["new"]
+    (tmp_path / "2.txt").write_text("more")
+    assert run() == ["new", "more"]
+
+
+async def test_an_unfinished_pass_is_not_kept(path):
+    dataset = Dataset.range(4).map(Counted()).cache(path, key="a")
+    async with dataset.iterator() as it:
+        await read(it, 2)
+    async with dataset.iterator() as it:
+        await read(it, 2)
+        it.drain()
+        await read(it)
+    failing = Dataset.range(2).map(lambda x: {1: 1}[x]).cache(path, key="a")
+    assert await outcomes(failing) == [Failed(KeyError(0)), 1]
+    assert os.listdir(path.parent) == []
+
+
+def test_two_writers_leave_one_whole_file_and_a_reader_keeps_its_own(path):
+    def make(key):
+        return Dataset.range(50).map(Counted()).map(lambda x: f"{key}{x}").cache(path, key=key)
+
+    a, b = ([f"{key}{x}" for x in range(50)] for key in "ab")
+    assert list(zip(make("a"), make("b"), strict=True)) == list(zip(a, b, strict=True))
+    assert os.listdir(path.parent) == [path.name]
+    written = path.stat().st_ino
+    reader = iter(make("b"))
+    assert (next(reader), path.stat().st_ino) == ("b0", written)
+    assert list(make("a")) == a
+    assert list(reader) == b[1:]
+
+
+def test_a_crashed_writer_leaves_nothing_that_is_served_or_stays(path):
+    script = f"""if True:
+        import os, aiorun
+        for _ in aiorun.Dataset.range(10**6).cache({str(path)!r}, key="a"):
+            os.kill(os.getpid(), {signal.SIGKILL.value})"""
+    assert subprocess.run([sys.executable, "-c", script]).returncode == -signal.SIGKILL
+    assert [name.endswith(".partial") for name in os.listdir(path.parent)] == [True]
+    assert list(Dataset.range(3).cache(path, key="a")) == [0, 1, 2]
+    assert os.listdir(path.parent) == [path.name]
+
+
+def test_damage_gives_an_error_or_a_new_pass_and_never_wrong_elements(path):
+    dataset = Dataset.range(12).cache(path, key="a")
+    list(dataset)
+    whole, refused = path.read_bytes(), 0
+    for at in range(10, len(whole), 7):
+        for damaged in whole[:at], whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :]:
+            path.write_bytes(damaged)
+            try:
+                assert list(dataset) == list(range(12))
+            except DataLossError as error:
+                assert f"{path}: " in str(error)
+                refused += 1
+    assert refused
+
+
+def test_refusals(path, tmp_path):
+    numbers = Dataset.range(3)
+    with pytest.raises(InvalidArgumentError, match="needs key="):
+        numbers.cache(path)
+    with pytest.raises(InvalidArgumentError, match="give a path"):
+        numbers.cache(key="a")
+    with pytest.raises(TypeError, match="must be a string"):
+        numbers.cache(path, key=1)
+    with pytest.raises(InvalidArgumentError, match="is a folder"):
+        numbers.cache(tmp_path, key="a")
+    with pytest.raises(InvalidArgumentError, match="buffer_size"):
+        numbers.cache(path, key="a").shuffle()
+    with pytest.raises(TypeError, match=r"cannot store a _thread\.lock"):
+        list(numbers.map(lambda _: threading.Lock()).cache(path, key="a"))
+    assert os.listdir(path.parent) == []
+    path.write_text("precious")
+    with pytest.raises(InvalidArgumentError, match="not a cache"):
+        list(numbers.cache(path, key="a"))
+    assert path.read_text() == "precious"
+
+
+@pytest.mark.parametrize("where", ["memory", "disk", "deleted"])
+async def test_a_pass_resumes_whether_it_was_writing_or_reading(path, where):
+    def make():
+        if where == "deleted":
+            path.unlink(missing_ok=True)
+        shuffled = Dataset.range(6).shuffle().map(Counted())
+        return (shuffled.cache() if where == "memory" else shuffled.cache(path, key="a")).repeat(3)
+
+    seen = await assert_resumes(make)
+    assert seen == seen[:6] * 3
+
+
+async def test_a_cache_in_another_order_is_not_taken_for_the_saved_one():
+    first, second = (Dataset.range(30).shuffle().cache() for _ in range(2))
+    order = await first.to_list()
+    await second.to_list()
+    async with first.iterator() as it:
+        await read(it, 5)
+        assert await outcomes(second, state=await it.save()) == order[5:]
+
+
+async def test_an_order_that_timing_decided_is_not_guessed(path):
+    dataset = Dataset.range(9).map(Counted(), 3, ordered=False).cache(path, key="a")
+    order = await dataset.to_list()
+    async with dataset.iterator() as it:
+        await read(it, 5)
+        state = await it.save()
+    assert await outcomes(dataset, state=state) == order[5:]
+    path.unlink()
+    with pytest.raises(FailedPreconditionError, match="timing decided its order"):
+        await outcomes(dataset, state=state)
