@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from aiorun.graph.costs import SCALARS
 
+_BOUNDS = {int, type(None)}
 _DICTS = (dict, collections.OrderedDict, collections.defaultdict)
 
 
@@ -90,6 +91,17 @@ def scan(obj: Any, ancestors: tuple[int, ...] = ()) -> Any:
         for child in children:
             types |= child.leaf_types if type(child) is Nest else {type(child)}
     return Nest(obj, keys, children, types)
+
+
+def is_plain_index(index: Any) -> bool:
+    """Whether `index` is made of ints and slices of ints: common, immutable, and quick to tell."""
+    for part in index if type(index) is tuple else (index,):
+        if type(part) is slice:
+            if not {type(part.start), type(part.stop), type(part.step)} <= _BOUNDS:
+                return False
+        elif type(part) not in _BOUNDS and part is not ...:
+            return False
+    return True
 
 
 def restore(scanned: Any) -> Any:

@@ -11,7 +11,7 @@ import numpy as np
 
 from aiorun.config import Effect
 from aiorun.functions import object_kernels, shapes
-from aiorun.functions.nests import Nest, scan
+from aiorun.functions.nests import Nest, is_plain_index, scan
 from aiorun.functions.op import Op
 from aiorun.functions.recording_state import recorder
 from aiorun.functions.tape import Tape, current_errstate
@@ -117,7 +117,7 @@ class Recorder(Tape):
         kind = type(operand)
         if kind is float or kind is np.ndarray:
             return self.shared_input(operand)
-        if kind in SCALARS:
+        if kind in SCALARS or ((kind is slice or kind is tuple) and is_plain_index(operand)):
             # Equal small ints are one object, so sharing them would make plans depend on values.
             return self.add_input(operand)
         if isinstance(operand, Value):

@@ -3,8 +3,9 @@
 NumPy does the reasoning, on stand-ins that have the right shapes but no data of their own.
 """
 
+import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,8 +17,9 @@ from aiorun.graph.site import apply
 UNKNOWN: Any = object()
 
 
-def hollow(shape: Sequence[int], dtype: Any) -> Any:
-    return np.ndarray(shape, dtype, np.ones(1, dtype), strides=(0,) * len(shape))
+@functools.lru_cache(maxsize=1024)
+def hollow(shape: tuple[int, ...], dtype: Any) -> Any:
+    return np.broadcast_to(np.ones((), dtype), shape)
 
 
 def stand_in(value: Any) -> Any:
@@ -48,7 +50,8 @@ def infer(kernel: Kernel, args: Sequence[Any]) -> Any:
                 return UNKNOWN
             return _hollow_out(apply(kernel, args))
         if kernel.form in (Form.ELEMENTWISE, Form.SHAPED):
-            return _in_miniature(kernel, args)
+            # The body asks the same on every call. Floats vary, but only their type matters.
+            return _in_miniature(kernel, *map(_describe, args))
     except Exception:
         pass  # the call itself will meet the error, in its turn
     return UNKNOWN
@@ -63,22 +66,36 @@ def _hollow_out(result: Any) -> Any:
     return UNKNOWN
 
 
-def _in_miniature(kernel: Kernel, args: Sequence[Any]) -> Any:
+class _Array(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: Any
+
+
+def _describe(arg: Any) -> Any:
+    if type(arg) is np.ndarray:
+        return _Array(arg.shape, arg.dtype)
+    return 1.0 if type(arg) is float else arg
+
+
+@functools.lru_cache(maxsize=1024, typed=True)
+def _in_miniature(kernel: Kernel, *args: Any) -> Any:
     """Run the kernel with each distinct length made a distinct small one, and map them back."""
-    arrays = [arg for arg in args if type(arg) is np.ndarray]
+    arrays = [arg for arg in args if type(arg) is _Array]
     lengths = sorted({1}.union(*(array.shape for array in arrays)))
-    if lengths[0] == 0 or not arrays or any(isinstance(arg, list) for arg in args):
+    if lengths[0] == 0 or not arrays:
         return UNKNOWN
-    # A reduction's axis may be a recorded number, which is not known yet.
-    if kernel.form is Form.SHAPED and any(a.ndim == 0 and a.dtype.kind in "iub" for a in arrays):
-        return UNKNOWN
+    if kernel.form is Form.ELEMENTWISE:
+        if tuple in map(type, args):  # an operand, whose length would stay as it is
+            return UNKNOWN
+    elif any(not array.shape and array.dtype.kind in "iub" for array in arrays):
+        return UNKNOWN  # it may be an axis, and its value is not known yet
     small = {length: rank for rank, length in enumerate(lengths, 1)}
     miniatures = [
-        hollow([small[n] for n in arg.shape], arg.dtype) if type(arg) is np.ndarray else arg
+        hollow(tuple(small[n] for n in arg.shape), arg.dtype) if type(arg) is _Array else arg
         for arg in args
     ]
     with np.errstate(all="ignore"):
         result = apply(kernel, miniatures)
     if not isinstance(result, np.ndarray | np.generic) or result.dtype.kind not in "biufc":
         return UNKNOWN
-    return hollow([lengths[rank - 1] for rank in result.shape], result.dtype)
+    return hollow(tuple(lengths[rank - 1] for rank in result.shape), result.dtype)

@@ -117,6 +117,8 @@ def ufunc_kernel(ufunc: np.ufunc, method: str, count: int, keywords: tuple[str, 
         )
         if method in ("reduce", "accumulate"):
             kernel = dataclasses.replace(kernel, form=Form.SHAPED, cost=costs.linear(20))
+        if method == "at":
+            kernel = dataclasses.replace(kernel, fn=functools.partial(_scatter, ufunc))
         return _writing(kernel, count, 0 if method == "at" else None)
     kernel = Kernel(name=name, fn=ufunc, keywords=keywords, aliases=(), form=Form.SHAPED)
     if ufunc is np.matmul:
@@ -128,6 +130,13 @@ def ufunc_kernel(ufunc: np.ufunc, method: str, count: int, keywords: tuple[str, 
     if ufunc.signature is None and ufunc.nout == 1 and not keywords:
         kernel = dataclasses.replace(kernel, form=Form.ELEMENTWISE, ufunc=ufunc)
     return _writing(kernel, count, None)
+
+
+def _scatter(ufunc: np.ufunc, target: Any, *args: Any) -> None:
+    """`ufunc.at`, which of itself would write to a borrowed array, read-only or not."""
+    if isinstance(target, np.ndarray) and not target.flags.writeable:
+        raise ValueError("output array is read-only")
+    ufunc.at(target, *args)
 
 
 @functools.lru_cache(maxsize=1024)

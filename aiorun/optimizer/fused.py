@@ -20,6 +20,8 @@ from aiorun.graph.program import Node
 from aiorun.graph.site import apply, gatherer
 from aiorun.optimizer.blocks import SMALLEST_BLOCKED, run_in_blocks
 
+_WORTH_BLOCKS = 6e6  # estimated nanoseconds; less work does not repay setting blocks up
+
 
 def fused_kernel(is_scalar: list[bool], nodes: list[Node], results: list[int]) -> Kernel:
     """Return a kernel that runs `nodes`, and gives one result or a tuple of them.
@@ -97,7 +99,8 @@ class _Fused:
         return self.get_results(values)
 
     def run_heavy(self, *args: Any) -> Any:
-        if SMALLEST_BLOCKED <= self.size(args) < costs.UNKNOWN:
+        size = self.size(args)
+        if SMALLEST_BLOCKED <= size < costs.UNKNOWN and size * self.element_cost >= _WORTH_BLOCKS:
             with contextlib.suppress(Exception):
                 return self.run_by_shape(args)
         return self.run(*args)

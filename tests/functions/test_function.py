@@ -1,0 +1,518 @@
+"""Recording: what a body may do, what is refused, and the plan cache."""
+
+import asyncio
+import collections
+import contextlib
+import dataclasses
+import gc
+import inspect
+import itertools
+import logging
+import math
+import pickle
+import random
+import time
+import traceback
+import types
+import warnings
+import weakref
+
+import numpy as np
+import pytest
+
+import aiorun
+from benchmarks import programs
+
+pytestmark = pytest.mark.usefixtures("shared_runtime")
+
+
+@aiorun.op(concurrent=True)
+async def echo(value):
+    return value
+
+
+def matrix():
+    return np.random.default_rng(0).normal(size=(4, 4))
+
+
+def assert_same(got, expected):
+    assert type(got) is type(expected)
+    if isinstance(expected, tuple | list):
+        for pair in zip(got, expected, strict=True):
+            assert_same(*pair)
+    else:
+        np.testing.assert_array_equal(got, expected, strict=True)
+    if isinstance(expected, np.ndarray):
+        assert got.flags.writeable == expected.flags.writeable
+
+
+def unpacks(x):
+    u, s, vt = np.linalg.svd(x)
+    left, right = np.split(x, 2, axis=1)
+    values, counts = np.unique(x.round(), return_counts=True)
+    fraction, whole = np.modf(x)
+    rows, columns = x[x[:, 0] > 0].shape
+    return (u * s) @ vt, left - right, values, counts, fraction, whole, rows * columns
+
+
+def writes(x):
+    y = x * 2
+    same, row, before = y, y[0], y + 1
+    y += 1
+    row *= 3
+    y[1:, 1:] -= x[1:, 1:]
+    y[y < 0] = 0
+    np.multiply(y, 2, out=y)
+    np.clip(y, 0, 9, y)
+    np.cumsum(x[0], 0, None, y[2])
+    np.add.at(y, ([0, 0], [1, 1]), 1)
+    np.fill_diagonal(y, 7)
+    np.nan_to_num(y, False)
+    y[3].sort()
+    return same, row, before, y + 1
+
+
+def updates_a_scalar(x):
+    total = earlier = x.sum()
+    total += 1
+    return total, earlier
+
+
+def writes_to_one_of_two_equal_arrays(x):
+    a, b = np.zeros_like(x), np.zeros_like(x)
+    a.T[0] = 1
+    return a + 0, b + 0
+
+
+BODIES = [
+    lambda x: (x + 1, 2 - x, x * x, x / 3, x // 0.3, x % 2, abs(x) ** 1.5, 2**x, -x, +x, x @ x),
+    lambda x: (x < 0, x >= 0, x == x, x != 0, ~(x > 0) & (x > -1) | (x < 1) ^ True, divmod(x, 2)),
+    lambda x: (x.astype(int) << 2, np.ones(4) + x, np.float32(2) * x, x + [1, 2, 3, 4]),  # noqa: RUF005
+    lambda x: (x.T, x.real, x.sum(0), x.mean(axis=1, keepdims=True), x.reshape(2, -1), x.tolist()),
+    lambda x: (x[0], x[1:, ::-1], x[..., None], x[x > 0], x[[0, 2]], x[x.argmax() % 4 :, 1]),
+    lambda x: (np.concatenate([x, x * 2]), np.einsum("ij,jk", x, x), np.fft.rfft(x), np.sort(x)),
+    lambda x: (np.add.reduce(x), np.multiply.outer(x, x), np.add(x, 1, dtype=np.float32)),
+    lambda x: (len(x), x.shape, x.ndim, (x > 0).dtype, np.shape(x.T @ x[:, :2]), x.sum(0).size),
+    lambda x: ([row.max() for row in x * 2], len(x[1:]), sum(np.split(x, 4)), round(x.sum(), 2)),
+    lambda x: (np.apply_along_axis(sorted, 0, x), np.frompyfunc(abs, 1, 1)(x), hasattr(x, "json")),
+    lambda x: (x, np.broadcast_to(x[0], (2, 4)), x.sum().item(), None, "text"),
+    unpacks,
+    writes,
+    updates_a_scalar,
+    writes_to_one_of_two_equal_arrays,
+]
+
+
+@pytest.mark.parametrize("body", BODIES)
+async def test_numpy_works_as_it_does_outside(body):
+    function, x = aiorun.function(body), matrix()
+    for run in function, function, function.trace(x):
+        assert_same(await run(x), body(matrix()))
+    assert_same(x, matrix())
+
+
+@pytest.mark.parametrize("size", [256, 400_000])
+async def test_real_programs_match_numpy(size):
+    for program, args in programs.with_inputs(size):
+        assert_same(await aiorun.function(program)(*args), program(*args))
+
+
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    weights: np.ndarray
+    name: str
+
+
+Pair = collections.namedtuple("Pair", "left right")
+
+
+async def test_nested_arguments_and_results():
+    @aiorun.function
+    def body(layers, *, extra):
+        first, second = layers
+        assert isinstance(first.weights, aiorun.Value) and first.name == "a"
+        doubled = Layer(first.weights * 2, first.name)
+        return {"layer": doubled, "pair": Pair(second["w"] + extra[0], [echo({"k": -extra[0]})])}
+
+    x = np.arange(3.0)
+    result = await body([Layer(x, "a"), {"w": x}], extra=(x + 1,))
+    assert result["layer"].name == "a"
+    assert_same(result["layer"].weights, x * 2)
+    assert_same(result["pair"].left, 2 * x + 1)
+    assert_same(result["pair"].right[0]["k"], -x - 1)
+
+
+async def test_methods_share_plans_and_keep_their_own_state():
+    @dataclasses.dataclass
+    class Model:
+        weights: np.ndarray
+        calls: int = 0
+
+        @aiorun.op(pure=True, on="loop")
+        def bias(self):
+            return self.calls
+
+        @aiorun.function
+        def predict(self, x):
+            self.calls += 1
+            return x @ self.weights + self.bias()
+
+    one, two = Model(np.eye(2)), Model(2 * np.eye(2))
+    assert (await one.predict(np.ones(2))).tolist() == [2, 2]
+    assert (await two.predict(np.ones(2))).tolist() == [3, 3]
+    assert Model.predict.cache_info()[:2] == (1, 1)
+    assert list(inspect.signature(one.predict).parameters) == ["x"]
+
+
+async def test_an_ops_result_has_items_attributes_and_methods():
+    @aiorun.function
+    def body(reply, text):
+        reply = echo(reply)
+        a, b = reply.json()["pair"]
+        names = echo(text).upper().split()
+        names.append("C")
+        return a + b, reply.mean, reply.size, names[-1], "<" + names[0]
+
+    reply = types.SimpleNamespace(json=lambda: {"pair": (1, 2)}, mean=0.5, size=7)
+    assert await body(reply, "a b") == (3, 0.5, 7, "C", "<A")
+
+
+async def test_unpacking_the_wrong_number_raises_pythons_error():
+    @aiorun.function
+    def body(items):
+        a, _ = echo(items)
+        return a
+
+    with pytest.raises(ValueError, match="too many values"):
+        await body(itertools.count())
+    with pytest.raises(ValueError, match="expected 2, got 1"):
+        await body([1])
+
+
+async def test_the_body_runs_on_every_call():
+    state = types.SimpleNamespace(calls=0, scale=np.ones(2), logged=[])
+    log = aiorun.op(state.logged.append)
+    ours, theirs = random.Random(1), random.Random(1)
+
+    @aiorun.function
+    def body(x):
+        state.calls += 1
+        log(state.calls)
+        return x * state.scale + ours.random()
+
+    for _ in range(3):
+        assert_same(await body(np.ones(2)), state.scale + theirs.random())
+        state.scale += 1
+    assert state.logged == [1, 2, 3]
+
+
+async def test_lazy_records_work_on_captured_values():
+    table, names = matrix(), {1: "one"}
+    shared = aiorun.lazy(table)
+
+    @aiorun.function
+    def body(ids):
+        assert isinstance(aiorun.lazy(table) @ table, aiorun.Value)
+        return shared[ids], aiorun.lazy(names)[echo(1)]
+
+    assert_same(await body(np.array([2, 0])), (table[[2, 0]], "one"))
+    with pytest.raises(aiorun.FailedPreconditionError, match="only inside"):
+        shared + 1
+
+
+async def test_a_function_called_from_a_body_joins_its_graph():
+    inner = aiorun.function(lambda pair: pair[0] @ pair[1])
+    outer = aiorun.function(lambda x: inner((x, np.eye(4))) + 1)
+    assert_same(await outer(matrix()), matrix() + 1)
+    assert inner.cache_info().misses == 0
+
+
+CAPTURED = np.zeros((4, 4))
+
+
+def adds_in_place(x):
+    x += 1
+
+
+def assigns(x):
+    x[0] = 1
+
+
+def accumulates(x):
+    total = np.zeros((4, 4))
+    total += x
+
+
+def swallows_the_refusal(x):
+    with contextlib.suppress(TypeError):
+        float(x[0, 0])
+
+
+def op_in_try(x):
+    try:
+        return echo(x)
+    except Exception:
+        return None
+
+
+def op_in_with(x):
+    with contextlib.nullcontext():
+        return [echo(row) for row in (1, 2)]
+
+
+def op_in_finally(x):
+    try:
+        return (lambda: echo(x))()
+    finally:
+        pass
+
+
+def numpy_in_try(x):
+    try:
+        return np.linalg.inv(x)
+    except np.linalg.LinAlgError:
+        return x
+
+
+@pytest.mark.parametrize(
+    ("body", "cure"),
+    [
+        (lambda x: 1 if x.sum() else 0, "np.where"),
+        (lambda x: float(x[0, 0]), "item"),
+        (lambda x: math.sqrt(x[0, 0]), "math"),
+        (lambda x: str(x), "in an op"),
+        (lambda x: f"{x}", "in an op"),
+        (lambda x: f"{x!r}", "in an op"),
+        (lambda x: np.asarray(x), "np.asarray"),
+        (lambda x: CAPTURED[x.argmax()], "aiorun.lazy"),
+        (lambda x: {1: 2}[echo(1)], "aiorun.lazy"),
+        (lambda x: len(echo(x)), "shape"),
+        (lambda x: [*x[x > 0]], "length"),
+        (lambda x: np.exp(x, out=x), "borrowed"),
+        (lambda x: np.dot(x, x, CAPTURED), "borrowed"),
+        (lambda x: np.copyto(CAPTURED, x), "borrowed"),
+        (lambda x: x.sort(), "borrowed"),
+        (adds_in_place, "borrowed"),
+        (assigns, "borrowed"),
+        (accumulates, "borrowed"),
+        (swallows_the_refusal, "inside `try`|item"),
+        (op_in_try, "catch"),
+        (op_in_with, "catch"),
+        (op_in_finally, "catch"),
+        (numpy_in_try, "catch"),
+    ],
+)
+async def test_refusals_name_the_line_and_the_cure(body, cure):
+    x = matrix()
+    with pytest.raises(TypeError, match=cure) as caught:
+        await aiorun.function(body)(x)
+    file, line, _ = str(caught.value).split(":", 2)
+    assert file == __file__ and 0 <= int(line) - body.__code__.co_firstlineno <= 2
+    assert_same(x, matrix())
+    assert not CAPTURED.any() and CAPTURED.flags.writeable
+
+
+async def test_ops_are_allowed_in_comprehensions_generators_and_after_a_try():
+    @aiorun.function
+    def body():
+        try:
+            int("x")
+        except ValueError:
+            first = echo(1)
+        return first + sum(echo(i) for i in range(3)) + sum([echo(i) for i in range(3)])
+
+    with contextlib.nullcontext():
+        assert await body() == 7
+
+
+def test_what_cannot_be_a_body_is_refused():
+    async def coroutine(): ...
+
+    def generator():
+        yield
+
+    for body, cure in (coroutine, "drop each `await`"), (generator, "list"), (echo, "already"):
+        with pytest.raises(TypeError, match=cure):
+            aiorun.function(body)
+
+
+@pytest.mark.parametrize("use", [lambda table: table, lambda table: table[0], lambda t: [t, t]])
+async def test_changing_a_captured_array_after_using_it_is_refused_at_that_line(use):
+    table = np.zeros((2, 2))
+
+    @aiorun.function
+    def body(x):
+        y = x + use(table)
+        table[0, 0] = 5
+        return y
+
+    with pytest.raises(ValueError, match="read-only") as caught:
+        await body(np.ones(2))
+    assert traceback.extract_tb(caught.tb)[-1].line == "table[0, 0] = 5"
+    assert "borrows" in caught.value.__notes__[0]
+    assert table.flags.writeable
+
+
+async def test_no_write_reaches_an_argument_through_a_view_or_an_op():
+    scribble = aiorun.op(lambda x: x.fill(0))
+    for body in lambda x: x.T.fill(0), lambda x: scribble(x), lambda x: np.add.at(x[0], [0], 1):
+        x = matrix()
+        with pytest.raises(ValueError, match="read-only"):
+            await aiorun.function(body)(x)
+        assert_same(x, matrix())
+
+
+async def test_an_array_is_borrowed_until_its_last_call_returns():
+    gates = [asyncio.Event() for _ in range(3)]
+    body = aiorun.function(lambda x, gate: (aiorun.op(gate.wait)(), x + 1))
+    base = np.zeros(4)
+    view = base[:2]
+    calls = [asyncio.create_task(body(*pair)) for pair in zip((view, base, base), gates, strict=True)]
+    await asyncio.sleep(0)
+    assert not view.flags.writeable
+    for gate, call in zip(gates, calls, strict=True):
+        assert not base.flags.writeable
+        gate.set()
+        await call
+        assert view.flags.writeable
+    assert base.flags.writeable
+
+
+async def test_an_op_sees_a_list_as_it_was_at_that_line():
+    join = aiorun.op(" ".join)
+
+    @aiorun.function
+    def body():
+        words, results = [], []
+        for word in "abc":
+            words.append(word)
+            results.append(join(words))
+        return results
+
+    assert await body() == ["a", "a b", "a b c"]
+
+
+async def test_an_op_changes_the_callers_own_container():
+    store = aiorun.op(lambda cache, x: cache.update(new=x))
+    cache = {"old": np.ones(1)}
+    await aiorun.function(lambda cache: store(cache, cache["old"] + 1))(cache)
+    assert cache["new"] == 2
+
+
+async def test_a_change_that_the_caller_would_miss_is_refused():
+    with pytest.raises(TypeError, match="changed a container"):
+        await aiorun.function(lambda state: state.update(w=state["w"] + 1))({"w": np.ones(1)})
+
+
+async def test_values_cannot_leave_their_call():
+    kept = []
+    await aiorun.function(lambda x: kept.append(x + 1))(matrix())
+    with pytest.raises(aiorun.FailedPreconditionError, match="has ended"):
+        kept[0] * 2
+    with pytest.raises(aiorun.FailedPreconditionError, match="has ended"):
+        await aiorun.function(lambda x: x + kept[0])(matrix())
+    for hide in lambda x: types.SimpleNamespace(y=x), lambda x: (row for row in [x]):
+        with pytest.raises(TypeError, match="nothing would be computed"):
+            await aiorun.function(hide)(matrix())
+
+
+async def test_ops_before_an_error_in_the_body_still_run():
+    done = []
+    note = aiorun.op(done.append)
+    with pytest.raises(ZeroDivisionError):
+        await aiorun.function(lambda: (note(1), 1 / 0, note(2)))()
+    assert done == [1]
+
+
+async def test_a_file_is_written_although_nothing_uses_the_result(tmp_path):
+    @aiorun.function
+    def body(x):
+        np.save(tmp_path / "a.npy", x + 1)
+        x.tofile(tmp_path / "b")
+
+    await body(matrix())
+    assert_same(np.load(tmp_path / "a.npy"), matrix() + 1)
+    assert (tmp_path / "b").read_bytes() == matrix().tobytes()
+
+
+def divides(x):
+    with np.errstate(divide="ignore"):
+        quiet = 1 / x
+    loud = np.log(x)
+    return quiet + 1 + abs(loud)
+
+
+@pytest.mark.parametrize("size", [4, 1_000_000])
+async def test_warnings_and_errstate_are_numpys(size):
+    x, function = np.zeros(size), aiorun.function(divides)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert_same(await function(x), divides(x))
+    ours, numpys = [(str(w.message), w.filename, w.lineno) for w in caught]
+    assert ours == numpys
+    with np.errstate(divide="raise"), pytest.raises(FloatingPointError, match="in log"):
+        await function(x)
+    with np.errstate(all="ignore"):
+        await function(x)
+
+
+async def test_an_error_shows_the_line_that_recorded_the_step():
+    @aiorun.function
+    def body(x):
+        y = np.tanh(x) + 1
+        return y + np.ones(3)
+
+    with pytest.raises(ValueError, match="broadcast") as caught:
+        await body(matrix())
+    frame = traceback.extract_tb(caught.tb)[-1]
+    assert (frame.name, frame.line) == ("body", "return y + np.ones(3)")
+    assert caught.value.__notes__ == [f"in add, recorded at {__file__}:{frame.lineno}"]
+
+
+async def test_shapes_and_scalars_share_one_plan():
+    function = aiorun.function(lambda x, n: x[:n] * n + 1)
+    for n in range(2000):
+        assert (await function(np.ones(n + 1), n)).tolist() == [n + 1] * n
+    assert function.cache_info()[:3] == (1999, 1, 1)
+
+
+async def test_the_cache_is_bounded_and_goes_with_its_function():
+    function = aiorun.function(lambda arrays: np.stack([*arrays]).sum())
+    for count in range(1, 80):
+        assert await function([np.ones(1)] * count) == count
+        await function([np.ones(1)])
+    info = function.cache_info()
+    assert info.size == info.max_size < info.misses == 79  # the plan in use was never dropped
+    plan = weakref.ref(next(iter(function._plans.planners.values())).plan)
+    del function
+    gc.collect()
+    assert plan() is None
+
+
+async def test_a_call_keeps_no_argument_alive():
+    function = aiorun.function(lambda pair: echo(pair[0] * 2) @ pair[1])
+    gc.disable()
+    try:
+        for _ in range(2):
+            x = matrix()
+            alive = weakref.ref(x)
+            await function((x, x))
+            del x
+            assert alive() is None
+    finally:
+        gc.enable()
+
+
+async def test_a_slow_body_is_reported_once(caplog):
+    function = aiorun.function(lambda: time.sleep(0.06))
+    with caplog.at_level(logging.WARNING):
+        await function()
+        await function()
+    [record] = caplog.records
+    assert "aiorun.lazy" in record.getMessage()
+
+
+async def test_a_function_that_has_run_can_be_pickled():
+    function = aiorun.function(divides)
+    await function(np.ones(2))
+    assert_same(await pickle.loads(pickle.dumps(function))(np.ones(2)), divides(np.ones(2)))
