@@ -19,7 +19,7 @@ from aiorun.functions.recorder import Recorder
 from aiorun.functions.recording_state import recorder
 from aiorun.functions.tape import Entry, to_program
 from aiorun.graph.kernel import Constant, Input
-from aiorun.graph.program import Program
+from aiorun.graph.program import Program, size_with_callees
 from aiorun.runtime import current_runtime
 
 R = TypeVar("R")
@@ -77,7 +77,7 @@ class Function(Generic[R]):
             planner = self._plans.get(key, runtime.optimizer)
             if planner is None:
                 build = functools.partial(_build, self.name, *key)
-                size = len(tape.types) + len(tape.entries)
+                size = len(tape.types) + size_with_callees([entry[0] for entry in tape.entries])
                 planner = self._plans.put(key, Planner(build, size, runtime.optimizer))
             if planner.plan is not None:
                 result = await execute(planner.plan, tape.inputs)

@@ -27,7 +27,7 @@ from aiorun.graph import printing
 from aiorun.graph.analysis import operands, sharing_memory
 from aiorun.graph.costs import SCALARS
 from aiorun.graph.kernel import Constant, Input, type_of
-from aiorun.graph.program import Call, Program
+from aiorun.graph.program import Call, Program, size_with_callees
 from aiorun.graph.site import NOWHERE
 from aiorun.runtime import current_runtime
 
@@ -73,7 +73,8 @@ class Graph(Program):
         planner: Planner | None = vars(self)["_planner"]
         if planner is None or not planner.suits(runtime.optimizer):
             build = functools.partial(Program, self.name, self.nodes, self.output, self.after)
-            planner = vars(self)["_planner"] = Planner(build, self._size, runtime.optimizer)
+            size = size_with_callees([node.kernel for node in self.nodes])
+            planner = vars(self)["_planner"] = Planner(build, size, runtime.optimizer)
         try:
             for argument in inputs:
                 if isinstance(argument, np.ndarray):
@@ -114,11 +115,6 @@ class Graph(Program):
             for at, p in enumerate(self.signature.parameters.values())
         )
         return count if plain else None
-
-    @functools.cached_property
-    def _size(self) -> int:
-        callees = {node.kernel.callee for node in self.nodes if isinstance(node.kernel, Call)}
-        return len(self.nodes) + sum(getattr(callee, "_size", 0) for callee in callees)
 
     @functools.cached_property
     def _call(self) -> Call:

@@ -35,6 +35,7 @@ class Planner:
         self.prunes = any(step.rewrite is prune for step in select_passes("graph", config))
         self.plan: Plan | None = None  # the final one
         self.draft: tuple[Program, Plan] | None = None
+        self.drafting = threading.Lock()
         self.optimizing: asyncio.Task[None] | None = None
         self.error: Exception | None = None
         self.last_used = 0
@@ -45,7 +46,7 @@ class Planner:
     async def run_early(self, inputs: list[Any], runtime: Runtime) -> Any:
         """Run the graph, for a caller that finds no final plan."""
         is_large = self.size > _LARGE
-        draft = self.draft = self.draft or (
+        draft = self.draft or (
             await runtime.run_blocking(self.make_draft) if is_large else self.make_draft()
         )
         if not is_large and self.start_optimizing(draft, runtime):
@@ -60,9 +61,14 @@ class Planner:
                 self.start_optimizing(draft, runtime)
 
     def make_draft(self) -> tuple[Program, Plan]:
-        program = self.build()
-        # Pruned already, or an unused node's error would depend on when the optimizer ends.
-        return program, Plan(prune(program) if self.prunes else program, execute)
+        with self.drafting:  # a crowd of first callers makes one between them
+            draft = self.draft
+            if draft is None:
+                program = self.build()
+                # Pruned, or an unused node's error would depend on when the optimizer ends.
+                draft = program, Plan(prune(program) if self.prunes else program, execute)
+                self.draft = draft
+            return draft
 
     def start_optimizing(self, draft: tuple[Program, Plan], runtime: Runtime) -> bool:
         task = self.optimizing
@@ -79,9 +85,14 @@ class Planner:
                 plan = await runtime.run_blocking(Plan, optimized, execute)
         except DeadlineExceededError as error:
             logger.warning("%s runs unoptimized: %s", program.name, error)
-        except Exception as error:  # as `fail_on_error` asks
-            self.error = error
-            return
+        except Exception as error:
+            if runtime.closed:
+                self.optimizing = None  # the next runtime tries again
+                return
+            if self.config.fail_on_error:
+                self.error = error
+                return
+            logger.warning("%s runs unoptimized", program.name, exc_info=error)
         self.plan, self.draft, self.optimizing = plan, None, None
 
 

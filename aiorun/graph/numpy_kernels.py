@@ -31,7 +31,11 @@ _REDUCTIONS = _names(
     "sum prod mean std var min max amin amax argmin argmax any all count_nonzero nansum nanmean "
     "nanmin nanmax ptp norm copy"
 )
-_COPIES = _names("cumsum cumprod concatenate concat stack hstack vstack flatten nonzero tril triu")
+_COPIES = _names(
+    "cumsum cumprod concatenate concat stack hstack vstack dstack column_stack append flatten "
+    "nonzero flatnonzero argwhere roll trace"
+)
+_MAYBE_COPIES = _names("round around diff nan_to_num conj conjugate real imag fill copyto")
 _SORTS = _names("sort argsort unique median")
 _FILLS = _names("zeros_like ones_like empty_like full_like")
 _VIEWS = _names(
@@ -169,8 +173,10 @@ def _traits(name: str, count: int, keywords: tuple[str, ...]) -> dict[str, Any]:
         return {"form": Form.SHAPED, "cost": costs.product, "aliases": ()}
     if name in _COPIES or name in _SORTS:
         return {"cost": costs.linear(100 if name in _SORTS else 5), "aliases": ()}
+    if name in _MAYBE_COPIES:
+        return {"cost": costs.linear(10)}
     if name in _VIEWS:
-        return {"form": Form.VIEW, "cost": costs.view, "aliases": (0,) if count else None}
+        return {"form": Form.VIEW, "cost": costs.view}
     if name in _SPLITS:
         return {"form": Form.VIEW, "cost": costs.linear(50)}
     if name in ("reshape", "ravel"):

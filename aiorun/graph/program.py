@@ -134,3 +134,15 @@ class Call(Kernel):
 
     callee: Program
     is_async: bool = True
+
+
+def size_with_callees(kernels: Sequence[Kernel]) -> int:
+    """Count `kernels`, and the nodes of each library function that they can reach."""
+    size, pending, seen = 0, [kernels], set[Program]()
+    while pending:
+        kernels = pending.pop()
+        size += len(kernels)
+        for callee in {kernel.callee for kernel in kernels if type(kernel) is Call} - seen:
+            seen.add(callee)
+            pending.append([node.kernel for node in callee.nodes])
+    return size

@@ -102,6 +102,16 @@ async def test_arithmetic_is_exact(body, dtype, left):
     assert await steps(body, ["arithmetic", "pruning"], x) == left
 
 
+async def test_a_copy_that_outlasts_a_write_stays():
+    def body(x):
+        changed = (x + x) * 1
+        before = changed * 1
+        changed += 1
+        return changed - before
+
+    assert await steps(body, ["arithmetic"], np.ones(2)) == "add multiply add_in_place subtract"
+
+
 @pytest.mark.parametrize("repeats", [1, 200_000])
 async def test_special_values_survive_every_pass(repeats):
     def body(x):

@@ -29,7 +29,7 @@ def simplify_arithmetic(program: Program) -> Program:
     # These three go by the new numbers.
     types: dict[int, Any] = {}
     used_once: set[int] = set()  # new arrays, which their one user may as well have made
-    steady: set[int] = set()
+    steady: set[int] = set()  # never changed in place
 
     def rule(builder: Builder, index: int, node: Node) -> int | None:
         kind = _result_type(node, types)
@@ -39,6 +39,8 @@ def simplify_arithmetic(program: Program) -> Program:
         ):
             if uses[index] > 1 or not used_once.issuperset(chain):
                 used_once.discard(chain[-1])
+            if index in changed_later:
+                steady.discard(chain[-1])
             return chain[-1]
         own = len(builder.nodes)
         types[own] = kind
