@@ -1,4 +1,4 @@
-"""Graph functions beside NumPy, numexpr and TensorFlow: fusion, overhead, long graphs, real programs."""
+"""Graph functions beside NumPy, numexpr and TensorFlow, on small and large inputs."""
 
 import asyncio
 import logging
@@ -114,7 +114,9 @@ async def long_graph():
     await asyncio.gather(function(x), graph(x))
     start = time.perf_counter()
     await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()})
-    print(f"  two such graphs are optimized in the background in {time.perf_counter() - start:.2f} s")
+    print(
+        f"  two such graphs are optimized in the background in {time.perf_counter() - start:.2f} s"
+    )
     contestants = {
         "aiorun, as a Graph": lambda: graph(x),
         "aiorun, recording each time": lambda: function(x),

@@ -1,4 +1,4 @@
-"""Ordinary NumPy programs, in their textbook forms, each with a maker of inputs of about `n` numbers."""
+"""Ordinary NumPy programs in their textbook forms."""
 
 import math
 
@@ -26,7 +26,10 @@ def black_scholes(spot, strike, years, rate=0.02, volatility=0.3):
 
 def haversine(lat1, lon1, lat2, lon2):
     lat1, lon1, lat2, lon2 = map(np.radians, (lat1, lon1, lat2, lon2))
-    a = np.sin((lat2 - lat1) / 2) ** 2 + np.cos(lat1) * np.cos(lat2) * np.sin((lon2 - lon1) / 2) ** 2
+    a = (
+        np.sin((lat2 - lat1) / 2) ** 2
+        + np.cos(lat1) * np.cos(lat2) * np.sin((lon2 - lon1) / 2) ** 2
+    )
     return 2 * 6371.0 * np.arcsin(np.sqrt(a))
 
 
@@ -70,7 +73,7 @@ def heat_step(u, alpha=0.1):
 
 
 def with_inputs(n):
-    """Yield each program with its arguments."""
+    """Yield each program with arguments that make it work on about `n` numbers."""
     rng = np.random.default_rng(0)
     side = math.isqrt(n)
 

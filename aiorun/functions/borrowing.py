@@ -12,6 +12,7 @@ from aiorun.functions.nests import Nest, scan
 
 Array = np.ndarray[Any, Any]
 
+_set_writable: Any = np.ndarray.setflags  # several times quicker than assigning to `flags`
 _lock = threading.RLock()  # re-entrant, as collecting an abandoned call gives its arrays back
 _borrowers: dict[int, int] = {}  # how many calls hold each array that we made read-only, by id
 
@@ -28,7 +29,7 @@ def borrow(array: Array, borrowed: list[Array]) -> None:
         if key in _borrowers:
             _borrowers[key] += 1
         elif array.flags.writeable:
-            array.setflags(False)
+            _set_writable(array, False)
             _borrowers[key] = 1
         else:
             return
@@ -71,8 +72,8 @@ def unlock_views(result: Any, borrowed: list[Array]) -> None:
 def _unlock(array: Array) -> None:
     base = array.base
     if base is None or id(base) not in _borrowers:
-        array.setflags(True)
+        _set_writable(array, True)
     else:  # NumPy will not make a view writable while its base is not
-        base.setflags(True)
-        array.setflags(True)
-        base.setflags(False)
+        _set_writable(base, True)
+        _set_writable(array, True)
+        _set_writable(base, False)

@@ -22,7 +22,7 @@ from aiorun.functions.recorder import Recorder
 from aiorun.functions.recording_state import recorder
 from aiorun.functions.shapes import UNKNOWN
 from aiorun.functions.tape import to_program
-from aiorun.functions.value import Lazy, Value, new_value
+from aiorun.functions.value import Lazy, new_value
 from aiorun.graph import printing
 from aiorun.graph.analysis import operands, sharing_memory
 from aiorun.graph.costs import SCALARS
@@ -61,7 +61,7 @@ class Graph(Program):
                 inputs += _match(self.traced[name], argument, f"{self.name}'s argument {name}")
         outer: Recorder | None = recorder.get()
         if outer is not None and outer.root is not None:
-            return self._record_call(outer, inputs)  # type: ignore[return-value]
+            return self._record_call(outer, inputs)
         inputs = [arg._given if isinstance(arg, Lazy) else arg for arg in inputs]
         for source, argument in zip(self._inputs, inputs, strict=True):
             check_argument(argument, source.name, source.type, source.shape)
@@ -91,12 +91,14 @@ class Graph(Program):
         finally:
             borrowing.give_back(borrowed)
 
-    def _record_call(self, tape: Recorder, inputs: list[Any]) -> Value:
+    def _record_call(self, tape: Recorder, inputs: list[Any]) -> Any:
         site = tape.locate(sys._getframe(2), self.name)
         references = [tape.refer(argument, site) for argument in inputs]
         for position, source in enumerate(self._inputs):
             given, expected = references[position], (source.name, source.type, source.shape)
-            if source.type is object or (source.shape is None and tape.has_dtype(given, source.type)):
+            if source.type is object or (
+                source.shape is None and tape.has_dtype(given, source.type)
+            ):
                 continue
             checked = tape.append(CHECK_ARGUMENT, site, given, *map(tape.add_input, expected))
             references[position] = checked._reference
@@ -111,7 +113,8 @@ class Graph(Program):
         """The number of inputs, if they are the first parameters and the rest were left out."""
         count = len(self._inputs)
         plain = all(
-            self.traced[p.name] is (_INPUT if at < count else p.default) and p.kind < p.VAR_POSITIONAL
+            self.traced[p.name] is (_INPUT if at < count else p.default)
+            and p.kind < p.VAR_POSITIONAL
             for at, p in enumerate(self.signature.parameters.values())
         )
         return count if plain else None
@@ -130,7 +133,7 @@ class Graph(Program):
         return f"<graph {self.name} of {self.node_count} nodes>"
 
     def mermaid(self) -> str:
-        """Return a Mermaid flowchart. Dotted arrows keep the order of effects, and carry no data."""
+        """Return a Mermaid flowchart. Dotted arrows carry no data, and only keep order."""
         return printing.to_mermaid(self)
 
     def _repr_svg_(self) -> str | None:
@@ -243,7 +246,9 @@ def _match(traced: Any, given: Any, where: str) -> Iterator[Any]:
         raise TypeError(f"{where} does not have the structure that was traced: trace again")
     # Comparing the text as well tells 0.0 from -0.0, and lets NaN match itself.
     same = type(given) is type(traced) and (
-        repr(given) == repr(traced) if type(given) in SCALARS else given is traced or given == traced
+        repr(given) == repr(traced)
+        if type(given) in SCALARS
+        else given is traced or given == traced
     )
     if not same:
         raise TypeError(

@@ -35,7 +35,7 @@ class Layout:
         return built
 
 
-_sequence_layout = functools.lru_cache(maxsize=256)(Layout)
+_sequence_layout: Callable[[type[Any]], Layout] = functools.lru_cache(maxsize=256)(Layout)
 
 
 class Nest(NamedTuple):
@@ -73,7 +73,9 @@ class Nest(NamedTuple):
         if keys != self.keys or len(children) != len(self.children):
             return True
         return any(
-            now is not then.container or then.has_changed() if type(then) is Nest else now is not then
+            now is not then.container or then.has_changed()
+            if type(then) is Nest
+            else now is not then
             for now, then in zip(children, self.children, strict=True)
         )
 

@@ -19,7 +19,9 @@ _BUILT_IN = (str, bytes, dict, list, tuple, set, frozenset, int, float)
 @functools.lru_cache(maxsize=1024)
 def op_kernel(name: str, effect: Effect, blocks: bool, keywords: tuple[str, ...]) -> Kernel:
     """The op itself is the first operand: it may be new for each call, as a bound method is."""
-    return Kernel(name=name, fn="run", keywords=keywords, effect=effect, is_async=True, blocks=blocks)
+    return Kernel(
+        name=name, fn="run", keywords=keywords, effect=effect, is_async=True, blocks=blocks
+    )
 
 
 async def _call_blocking(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -76,7 +78,9 @@ UNPACK = Kernel(
     name="unpack",
     fn=_unpack,
     form=Form.VIEW,
-    cost=lambda args: costs.CALL if isinstance(args[0], (*_BUILT_IN, np.ndarray)) else costs.UNKNOWN,
+    cost=lambda args: (
+        costs.CALL if isinstance(args[0], (*_BUILT_IN, np.ndarray)) else costs.UNKNOWN
+    ),
     aliases=(0,),
     checks=True,
 )

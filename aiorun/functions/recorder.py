@@ -21,7 +21,6 @@ from aiorun.graph.kernel import Kernel
 from aiorun.graph.site import NOWHERE, Site
 
 
-
 class Recorder(Tape):
     """Stands in for ops, and for NumPy, during one run of a body."""
 
@@ -41,8 +40,8 @@ class Recorder(Tape):
             if self.rebuilt and any(nest.has_changed() for nest, _ in self.rebuilt.values()):
                 self.entries.clear()  # its ops would get the container as it was
                 raise TypeError(
-                    f"{self.name} changed a container of arrays that it was given, which its caller "
-                    "would not see. Change a copy, and return that"
+                    f"{self.name} changed a container of arrays that it was given, which its "
+                    "caller would not see. Change a copy, and return that"
                 )
         except Exception as raised:
             output, error = self.add_input(None), raised
@@ -156,10 +155,12 @@ class Recorder(Tape):
         for position in kernel.writes:
             if references[position] < 0:
                 given = scan(self.inputs[~references[position]])
-                if isinstance(given, np.ndarray) or (type(given) is Nest and given.holds(np.ndarray)):
+                if isinstance(given, np.ndarray) or (
+                    type(given) is Nest and given.holds(np.ndarray)
+                ):
                     self.refuse(
                         "this writes to an array that the function has only borrowed. Write "
-                        "`x = x + y` for `x += y`, or start from a copy: `x = aiorun.lazy(x).copy()`"
+                        "`x = x + y` for `x += y`, or copy it first: `x = aiorun.lazy(x).copy()`"
                     )
 
     def wrap(self, argument: Any) -> Any:

@@ -31,7 +31,7 @@ _LONGEST_SHIFT = 0.02  # seconds on a pool thread, before other callers get thei
 
 
 class Scheduler:
-    """Pool threads share the counts and stacks with the loop, under `lock`. Tasks are the loop's."""
+    """Pool threads share the counts and stacks with the loop, under `lock`, but not the tasks."""
 
     def __init__(self, plan: Plan, values: list[Any], runtime: Runtime) -> None:
         self.plan = plan
@@ -57,7 +57,9 @@ class Scheduler:
 
         self.error: Exception | None = None
         self.failed_at = self.stopped_after = len(values)
-        self.skipped: dict[int, set[type]] = {}  # each with the errors that `catch` is known to take
+        self.skipped: dict[
+            int, set[type]
+        ] = {}  # each with the errors that `catch` is known to take
 
     async def run(self, done: int) -> None:
         """Run all but the first `done` steps."""

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 _getframe = sys._getframe
 _FILE_WRITERS = {"save", "savez", "savez_compressed", "savetxt", "tofile", "dump"}
-_METADATA = {np.shape, np.ndim, np.size}
+_METADATA = {np.shape, np.ndim, np.size, np.iscomplexobj, np.isrealobj, np.result_type}
 
 
 class Value:
@@ -60,9 +60,9 @@ class Value:
         self, fn: Callable[..., Any], types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         tape, frame = self._tape, _getframe(1)
-        if fn in _METADATA and len(args) == 1 and not kwargs:
-            if type(known := tape.known(self)) is np.ndarray:
-                return fn(known)
+        is_question = fn in _METADATA and len(args) == 1 and not kwargs
+        if is_question and type(known := tape.known(self)) is np.ndarray:
+            return fn(known)
         if fn.__name__ in _FILE_WRITERS or any(map(_is_callback, (*args, *kwargs.values()))):
             return tape.record_effect(fn.__name__, frame, fn, args, kwargs)
         kernel = numpy_kernels.function_kernel(fn, len(args), tuple(kwargs))
@@ -182,7 +182,9 @@ class Lazy(Value):
     def _tape(self) -> "Recorder":  # type: ignore[override]
         tape: Recorder | None = recorder.get()
         if tape is None:
-            raise FailedPreconditionError("a lazy value can be used only inside an @aiorun.function")
+            raise FailedPreconditionError(
+                "a lazy value can be used only inside an @aiorun.function"
+            )
         return tape
 
     @property

@@ -52,8 +52,13 @@ _WRITING_OPTIONS = {"nan_to_num": "copy", "byteswap": "inplace"} | dict.fromkeys
 # Older NumPy releases give no signatures for what is written in C.
 _OUT_POSITIONS = {"dot": 2, "concatenate": 2, "concat": 2, "byteswap": 1}
 
-UNARY_OPERATORS = {"neg": np.negative, "pos": np.positive, "abs": np.absolute, "invert": np.invert}
-BINARY_OPERATORS = {
+UNARY_OPERATORS: dict[str, np.ufunc] = {
+    "neg": np.negative,
+    "pos": np.positive,
+    "abs": np.absolute,
+    "invert": np.invert,
+}
+BINARY_OPERATORS: dict[str, np.ufunc] = {
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
@@ -68,7 +73,7 @@ BINARY_OPERATORS = {
     "lshift": np.left_shift,
     "rshift": np.right_shift,
 }
-COMPARISONS = {
+COMPARISONS: dict[str, np.ufunc] = {
     "lt": np.less,
     "le": np.less_equal,
     "gt": np.greater,
@@ -203,7 +208,7 @@ def _position(fn: Callable[..., Any] | str, parameter: str) -> int:
 
 def _writing(kernel: Kernel, count: int, target: int | None) -> Kernel:
     """Mark `kernel` as changing its operand `target`, if any, and its `out=`."""
-    writes = () if target is None else (target,)
+    writes: tuple[int, ...] = () if target is None else (target,)
     if "out" in kernel.keywords:
         writes += (count + kernel.keywords.index("out"),)
     if not writes:

@@ -75,12 +75,14 @@ class _Fused:
     def size(self, args: Sequence[Any]) -> float:
         """Bound the size of each step's result."""
         try:
-            return costs.broadcast_size(self.get_arrays(self.with_views(args) if self.views else args))
+            return costs.broadcast_size(
+                self.get_arrays(self.with_views(args) if self.views else args)
+            )
         except Exception:
             return costs.UNKNOWN
 
     def with_views(self, args: Sequence[Any]) -> list[Any]:
-        values = [*args, *[None] * len(self.steps)]
+        values: list[Any] = [*args, *[None] * len(self.steps)]
         for index, node in self.views.items():
             owner, key = values[node.inputs[0]], values[node.inputs[1]]
             if costs.subscript((owner, key)) != costs.CALL:
@@ -122,7 +124,9 @@ class _Fused:
             kept.update(i for i in node.inputs if shapes[i] != shapes[index])
 
         modes = np.geterr() | dict(node.site.errstate)
-        traps: Any = {flag: "ignore" if modes[flag] == "ignore" else "raise" for flag in np.geterr()}
+        traps: Any = {
+            flag: "ignore" if modes[flag] == "ignore" else "raise" for flag in np.geterr()
+        }
         with np.errstate(**traps):
             for shape in sorted(stages, key=lambda shape: (math.prod(shape), len(shape))):
                 if math.prod(shape) >= SMALLEST_BLOCKED:

@@ -173,7 +173,12 @@ async def test_a_failure_cancels_what_follows_it():
 
     @aiorun.function
     def body(x):
-        return fail(error, both_started), sleeper.sleep(), np.append(x, Hook(spin)), aiorun.op(stopped.append)(1)
+        return (
+            fail(error, both_started),
+            sleeper.sleep(),
+            np.append(x, Hook(spin)),
+            aiorun.op(stopped.append)(1),
+        )
 
     call = asyncio.create_task(body(np.ones(2)))
     await until(lambda: on_thread.now and sleeper.started.is_set())

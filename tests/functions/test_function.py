@@ -367,7 +367,9 @@ async def test_an_array_is_borrowed_until_its_last_call_returns():
     body = aiorun.function(lambda x, gate: (aiorun.op(gate.wait)(), x + 1))
     base = np.zeros(4)
     view = base[:2]
-    calls = [asyncio.create_task(body(*pair)) for pair in zip((view, base, base), gates, strict=True)]
+    calls = [
+        asyncio.create_task(body(*pair)) for pair in zip((view, base, base), gates, strict=True)
+    ]
     await asyncio.sleep(0)
     assert not view.flags.writeable
     for gate, call in zip(gates, calls, strict=True):

@@ -39,11 +39,15 @@ def masked_store(a, b):
     return view
 
 
-BINARY = "add add sub mul mul truediv floordiv mod pow lt eq and_"
+OPERATORS = "add add sub mul mul truediv floordiv mod pow lt eq and_"
+BINARY = [getattr(operator, name) for name in OPERATORS.split()]
 STEPS = [
-    *(lambda a, b, c, f=getattr(operator, name): f(a, b) for name in BINARY.split()),
-    *(lambda a, b, c, f=getattr(operator, name): f(a, c) for name in BINARY.split()),
-    *(lambda a, b, c, f=f: f(a) for f in (abs, operator.neg, operator.pos, np.exp, np.log, np.sqrt)),
+    *(lambda a, b, c, f=f: f(a, b) for f in BINARY),
+    *(lambda a, b, c, f=f: f(a, c) for f in BINARY),
+    *(
+        lambda a, b, c, f=f: f(a)
+        for f in (abs, operator.neg, operator.pos, np.exp, np.log, np.sqrt)
+    ),
     *(lambda a, b, c, f=f: f(a) for f in (np.tanh, np.isnan, np.square, np.sum, np.transpose)),
     lambda a, b, c: c - a,
     lambda a, b, c: np.multiply(c, a),
@@ -165,7 +169,9 @@ def test_optimized_equals_unoptimized_equals_numpy(in_blocks, monkeypatch):
         with np.errstate(all=errstate):
             await compare(*case)
 
-    @settings(max_examples=150, derandomize=True, deadline=None, suppress_health_check=[*HealthCheck])
+    @settings(
+        max_examples=150, derandomize=True, deadline=None, suppress_health_check=[*HealthCheck]
+    )
     @given(
         st.sampled_from(["ignore", "warn"]),
         st.lists(steps, min_size=2, max_size=10),

@@ -157,7 +157,9 @@ def mixed(x, row, column):
     return scaled, np.where(scaled > 1, scaled**2, column).astype(np.float32), np.exp(row) > 2
 
 
-@pytest.mark.parametrize("layout", [np.array, np.asfortranarray, lambda x: np.tile(x, 2)[::-1, ::2]])
+@pytest.mark.parametrize(
+    "layout", [np.array, np.asfortranarray, lambda x: np.tile(x, 2)[::-1, ::2]]
+)
 @pytest.mark.parametrize("shape", [(701, 503), (2, 150_001)])
 async def test_blocks_give_numpys_bits_and_layout(layout, shape):
     rng = np.random.default_rng(0)

@@ -129,7 +129,7 @@ def _result_type(node: Node, types: dict[int, Any]) -> Any:
 def _resolve(ufunc: np.ufunc, *types: Any) -> Any:
     arrays = [kind for kind in types if isinstance(kind, np.dtype)]
     scalars = [kind for kind in types if not isinstance(kind, np.dtype)]
-    if not (arrays and costs.NUMERIC_DTYPES >= set(arrays) and costs.NUMBERS >= set(scalars)):
+    if not (arrays and set(arrays) <= costs.NUMERIC_DTYPES and set(scalars) <= costs.NUMBERS):
         return None
     weak = [k if k is int or k is float or k is complex else np.dtype(k) for k in types]
     try:
