@@ -22,11 +22,13 @@ from aiorun.workers.blas import limit_blas
 from aiorun.workers.blocking import BlockingThreads, load_anyio, on_new_thread
 from aiorun.workers.cpu_gate import CpuGate
 from aiorun.workers.cpus import available_cpus
+from aiorun.workers.crew import finish_users_work
+from aiorun.workers.crew_owner import internal
 from aiorun.workers.loop_tasks import BackgroundLoop, CloseCallback, LoopTasks
+from aiorun.workers.thread_pool import ThreadPool
 
 if TYPE_CHECKING:
     from aiorun.workers.processes import ProcessPool
-    from aiorun.workers.thread_pool import ThreadPool
 
 T = TypeVar("T")
 
@@ -38,9 +40,9 @@ _PATIENCE_AT_EXIT = 1.0  # seconds for cancelled threads to end before the inter
 class Runtime:
     """Owns the threads, processes and tasks that ops, functions and datasets run on.
 
-    Use it as `async with Runtime(...):`. Leaving the block closes live iterators, cancels
-    unfinished work and waits for it to end. Outside any block, a default runtime serves.
-    Pools start on first use.
+    Use it as `async with Runtime(...):`, or as `with Runtime(...):` where there is no event loop.
+    Leaving the block closes live iterators, cancels unfinished work and waits for it to end.
+    Outside any block, a default runtime serves. Pools start on first use.
 
     Args:
         inter_op_threads: How many kernels may compute at once. Default: one for each CPU.
@@ -94,17 +96,16 @@ class Runtime:
         self._closing = threading.Lock()
         self._entered = False
         self._outer: Runtime | None = None
+        _runtimes.add(self)
         tracing.register(self)
 
     @property
-    def compute(self) -> "ThreadPool":
+    def compute(self) -> ThreadPool:
         """The pool for kernels and shards, with `cpus` threads."""
         if self._compute is None:
-            from aiorun.workers.thread_pool import ThreadPool
-
             with self._while_open():
                 if self._compute is None:
-                    self._compute = ThreadPool(self.cpus, name="aiorun-compute")
+                    self._compute = internal(ThreadPool(self.cpus, name="aiorun-compute"))
         return self._compute
 
     @property
@@ -189,28 +190,33 @@ class Runtime:
             _current.reset(previous)
 
     async def __aenter__(self) -> Self:
-        self._check_open()
-        if self._entered:
-            raise FailedPreconditionError(
-                "this Runtime has been entered already: `with runtime.activate():` shares it"
-            )
-        self._entered = True
         await load_anyio()
-        if self.intra_op_threads < (os.cpu_count() or 1):
-            try:
+        self._enter()
+        try:
+            if self._limits_blas:
                 await self.run_blocking(self._limit_blas)
-            except BaseException:
-                await self.aclose()
-                raise
-        self._outer = _current.get()
-        _current.set(self)
+        except BaseException:
+            await self.__aexit__()
+            raise
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
-        # No reset by token: fixtures and lifespans may leave in another context than they entered.
-        if _current.get() is self:
-            _current.set(self._outer)
+        self._leave()
         await self.aclose()
+
+    def __enter__(self) -> Self:
+        if asyncio._get_running_loop() is not None:
+            raise FailedPreconditionError(
+                "closing would block the running event loop: write `async with Runtime(...)`"
+            )
+        self._enter()
+        if self._limits_blas:
+            self._limit_blas()
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._leave()
+        self._close()
 
     async def aclose(self) -> None:
         """Close iterators, cancel unfinished work and wait for it, even if cancelled meanwhile."""
@@ -228,11 +234,32 @@ class Runtime:
             raise cancelled
         closing.result()
 
+    def _enter(self) -> None:
+        self._check_open()
+        if self._entered:
+            raise FailedPreconditionError(
+                "this Runtime has been entered already: `with runtime.activate():` shares it"
+            )
+        self._entered = True
+        self._outer = _current.get()
+        _current.set(self)
+
+    def _leave(self) -> None:
+        # No reset by token: fixtures and lifespans may leave in another context than they entered.
+        if _current.get() is self:
+            _current.set(self._outer)
+
+    @property
+    def _limits_blas(self) -> bool:
+        return self.intra_op_threads < (os.cpu_count() or 1)
+
     def _limit_blas(self) -> None:
         self._release_blas = limit_blas(self.intra_op_threads)
 
     def _close(self, patience: float = math.inf) -> None:
         global _default
+        if patience != math.inf and self._closing.locked():
+            return  # Ctrl-C gave up on that close, which may be waiting for a stuck thread
         with self._closing:
             if self.closed:
                 return
@@ -289,6 +316,7 @@ class Runtime:
 _current: contextvars.ContextVar[Runtime | None] = contextvars.ContextVar(
     "aiorun.runtime", default=None
 )
+_runtimes: weakref.WeakSet[Runtime] = weakref.WeakSet()
 _default: Runtime | None = None
 _default_lock = threading.RLock()
 
@@ -305,10 +333,16 @@ def current_runtime() -> Runtime:
         return _default
 
 
-def close_default_runtime(patience: float = math.inf) -> None:
+def close_default_runtime() -> None:
     """Close the default runtime, from outside any running loop. The next use starts a new one."""
     if (runtime := _default) is not None:
-        runtime._close(patience)
+        runtime._close()
+
+
+def _at_exit() -> None:
+    finish_users_work()
+    for runtime in list(_runtimes):
+        runtime._close(_PATIENCE_AT_EXIT)
 
 
 def _default_memory_budget() -> int:
@@ -325,8 +359,9 @@ def _forget_after_fork() -> None:
     global _default, _default_lock
     _default, _default_lock = None, threading.RLock()
     _current.set(None)
+    _runtimes.clear()
 
 
-atexit.register(close_default_runtime, _PATIENCE_AT_EXIT)
+atexit.register(_at_exit)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_after_fork)

@@ -288,6 +288,36 @@ def test_the_default_serves_repeated_and_simultaneous_loops():
     assert crowd.peak <= 2
 
 
+def test_code_with_no_loop_enters_it_with_a_plain_with():
+    with Runtime(intra_op_threads=1, processes=1) as runtime:
+        assert current_runtime() is runtime
+        assert {lib["num_threads"] for lib in threadpoolctl.threadpool_info()} <= {1}
+        [worker] = aiorun.parallel_for_sync(1, lambda *_: os.getpid(), on="process")
+    assert current_runtime() is not runtime
+    with pytest.raises(ProcessLookupError):
+        os.kill(worker, 0)
+
+
+async def test_a_plain_with_is_refused_on_a_loop():
+    with pytest.raises(aiorun.FailedPreconditionError, match="async with"), Runtime():
+        pass
+
+
+@pytest.mark.parametrize("on", ["thread", "process"])
+async def test_closing_cancels_a_parallel_for(on):
+    started = aiorun.shared_array(1, bool)
+
+    def block(start, stop):
+        started[0] = True
+        poll_until_cancelled()
+
+    async with Runtime(processes=1):
+        loop = asyncio.create_task(aiorun.parallel_for(9, block, block_size=1, on=on))
+        await until(started.any)
+    with pytest.raises(aiorun.FailedPreconditionError):
+        await loop
+
+
 def test_exit_cleans_up_and_does_not_wait_for_a_stuck_thread():
     done = run_script("""
         import asyncio, threading, time, aiorun
@@ -318,6 +348,43 @@ def test_exit_cleans_up_and_does_not_wait_for_a_stuck_thread():
     """)
     assert (done.returncode, done.stdout) == (0, "polite ended\n")
     assert "still running as the runtime closes: stuck" in done.stderr
+
+
+@pytest.mark.skipif(sys.version_info[:2] == (3, 12), reason="it starts no thread at exit")
+def test_exit_runs_the_users_queues_and_then_closes_iterators_and_loops():
+    done = run_script("""
+        import atexit, threading, time, aiorun
+
+        def rows():
+            try:
+                yield from range(100)
+            finally:
+                print("generator closed")
+
+        def poll(start, stop):
+            started.set()
+            while True:
+                aiorun.check_cancelled()
+                time.sleep(0.001)
+
+        def endless():
+            with aiorun.Runtime(1, 1):
+                try:
+                    aiorun.parallel_for_sync(1, poll)
+                except aiorun.FailedPreconditionError:
+                    pass
+
+        started, exiting = threading.Event(), threading.Event()
+        threading.Thread(target=endless, daemon=True).start()
+        started.wait()
+        iterator = iter(aiorun.Dataset.from_generator(rows))
+        next(iterator)
+        worker = aiorun.BackgroundWorker()
+        worker.submit(exiting.wait)
+        worker.submit(lambda: print(next(iterator), aiorun.parallel_for_sync(2, max, block_size=1)))
+        atexit.register(exiting.set)
+    """)
+    assert (done.stdout, done.stderr) == ("1 [1, 2]\ngenerator closed\n", "")
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")

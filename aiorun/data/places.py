@@ -19,6 +19,7 @@ from typing import Any, Generic, TypeVar
 from aiorun.cancellation import check_cancelled
 from aiorun.runtime import current_runtime
 from aiorun.workers.background import BackgroundWorker
+from aiorun.workers.crew_owner import internal
 
 T = TypeVar("T")
 Journey = Coroutine[Any, Any, T]
@@ -75,7 +76,7 @@ class OwnThread(Thread):
     """One particular thread, for objects that are bound to the thread that made them."""
 
     def __init__(self) -> None:
-        self.worker = BackgroundWorker("aiorun-generator")
+        self.worker = internal(BackgroundWorker("aiorun-generator"))
         self.used = False
         self.abandoned = False  # a cancelled journey may still be running here
 

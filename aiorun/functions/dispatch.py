@@ -5,7 +5,6 @@ import functools
 import itertools
 import sys
 import time
-import types
 from collections.abc import Callable, Coroutine
 from typing import Any, NamedTuple, Self
 
@@ -13,7 +12,7 @@ from aiorun import tracing
 from aiorun.cancellation import CancelToken, current_token
 from aiorun.config import Device
 from aiorun.errors import contain
-from aiorun.functions.kernel import Setup
+from aiorun.functions.kernel import Setup, plain_result
 from aiorun.functions.policy import Attempt, Overdue, Policy
 from aiorun.functions.site import Site, is_proven_for, obstacle_to_moving
 from aiorun.parallel.placement import Workload
@@ -223,10 +222,11 @@ class Dispatcher:
 
     def _call_here(self, call: _Call, attempt: Attempt | None) -> Any:
         """Call a `def` on this thread, whether a worker's or the loop's."""
+        if attempt is not None:
+            attempt.start()
         if attempt is None or attempt.timeout is None:
             result = call.kernel(*call.args, **call.kwargs)
         else:
-            attempt.start()
             token = CancelToken(current_token.get(), attempt.deadline)
             try:
                 result = token.run(functools.partial(call.kernel, *call.args, **call.kwargs))
@@ -236,13 +236,7 @@ class Dispatcher:
                 raise Overdue from error
             if attempt.late:
                 raise Overdue
-        if isinstance(result, types.CoroutineType):
-            result.close()
-            raise TypeError(
-                f"{self._name} is a plain `def` but returned the coroutine {result.__qualname__}: "
-                "make it an `async def` that awaits it, or an @aiorun.function"
-            )
-        return result
+        return plain_result(self._name, result)
 
     def _trace(self, start: float | None, device: str) -> None:
         if start is not None:

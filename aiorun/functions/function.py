@@ -13,7 +13,7 @@ from aiorun.errors import name_of
 from aiorun.functions import borrowing
 from aiorun.functions.executor import execute
 from aiorun.functions.graph import Graph, trace
-from aiorun.functions.op import Op, _is_async, _mark_as_coroutine_function
+from aiorun.functions.op import Op, _mark_as_coroutine_function
 from aiorun.functions.plan_cache import CacheInfo, PlanCache, Planner
 from aiorun.functions.recorder import Recorder
 from aiorun.functions.recording_state import recorder
@@ -21,6 +21,7 @@ from aiorun.functions.tape import Entry, to_program
 from aiorun.graph.kernel import Constant, Input
 from aiorun.graph.program import Program, size_with_callees
 from aiorun.runtime import current_runtime
+from aiorun.workers.jobs import is_async
 
 R = TypeVar("R")
 
@@ -154,7 +155,7 @@ def _check_body(fn: Any) -> None:
     name = name_of(fn)
     if isinstance(fn, Op | Function | Graph):
         raise TypeError(f"{name} is awaitable already: call it from the body of a function instead")
-    if _is_async(fn):
+    if is_async(fn):
         raise TypeError(
             f"{name} is an `async def`, but a function's body only records. Write `def {name}`, "
             "drop each `await`, and put @aiorun.op on the coroutine functions that it calls"

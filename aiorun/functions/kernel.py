@@ -3,6 +3,7 @@
 import inspect
 import os
 import threading
+import types
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -80,6 +81,17 @@ class KernelWithSetup:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         at = self.position
         return self.fn(*args[:at], self.setup.result(), *args[at:], **kwargs)
+
+
+def plain_result(name: str, result: object) -> Any:
+    """Return what the `def` called `name` returned, unless it left its work in a coroutine."""
+    if isinstance(result, types.CoroutineType):
+        result.close()
+        raise TypeError(
+            f"{name} is a plain `def` but returned the coroutine {result.__qualname__}: "
+            "make it an `async def` that awaits it, or an @aiorun.function"
+        )
+    return result
 
 
 def apply_setup(

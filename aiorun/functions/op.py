@@ -26,6 +26,7 @@ from aiorun.functions.dispatch import Dispatcher
 from aiorun.functions.kernel import Setup, apply_setup
 from aiorun.functions.policy import Policy, RetryOn
 from aiorun.functions.recording_state import recorder
+from aiorun.workers.jobs import is_async
 
 P = ParamSpec("P")
 Rest = ParamSpec("Rest")
@@ -82,7 +83,7 @@ class Op(Generic[P, R]):
         self.name = self.__name__ = name_of(fn)
         self.on = on
         self.effect = Effect.PURE if pure else Effect.CONCURRENT if concurrent else Effect.ORDERED
-        self.is_async = _is_async(fn)
+        self.is_async = is_async(fn)
         self.setup = setup
         self.line = user_line()
         if self.is_async and on in ("thread", "process"):
@@ -239,13 +240,6 @@ def op(fn: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     return functools.partial(Op, **options) if fn is None else Op(fn, **options)
 
 
-def _is_async(fn: Callable[..., Any]) -> bool:
-    while isinstance(fn, functools.partial | types.MethodType):
-        fn = fn.func if isinstance(fn, functools.partial) else fn.__func__
-    marked = asyncio if sys.version_info < (3, 12) else inspect
-    return any(map(marked.iscoroutinefunction, (fn, type(fn).__call__)))
-
-
 def _check_function(fn: Any) -> None:
     if isinstance(fn, str):
         raise TypeError(f"op takes its options by name: write @op(on={fn!r})")
@@ -261,7 +255,7 @@ def _check_function(fn: Any) -> None:
 
 def _check_setup(setup: Callable[[], Any]) -> None:
     check_callable("setup", setup)
-    if _is_async(setup):
+    if is_async(setup):
         raise TypeError(
             "setup must be a plain `def`: its result serves every event loop in the process"
         )

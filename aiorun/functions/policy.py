@@ -11,7 +11,13 @@ from collections.abc import Awaitable, Callable
 from typing import Any, TypeAlias, TypeVar
 
 from aiorun.arguments import check_count, check_positive
-from aiorun.errors import DeadlineExceededError, InvalidArgumentError, add_note
+from aiorun.errors import (
+    DeadlineExceededError,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    add_note,
+)
+from aiorun.runtime import current_runtime
 from aiorun.workers.slots import Slots, wake
 
 T = TypeVar("T")
@@ -36,6 +42,7 @@ class Attempt:
         self.expiry = None if timeout is None else asyncio.timeout(None)
         self.holds_others_back = slots is not None or not last
         self.on_worker = False  # if so, the work may outlive its caller, and the device ends it
+        self.on_start: Callable[[], None] | None = None  # called on the loop, by `leave` at latest
         self._slots = slots
         self._loop = asyncio.get_running_loop()
         self._ended = self._loop.create_future()
@@ -44,16 +51,17 @@ class Attempt:
         self._awaited = True
 
     def start(self) -> None:
-        """Start the clock, from any thread."""
-        if self.timeout is None:
+        """Say, from any thread, that the work starts. That starts the clock."""
+        if self.timeout is not None:
+            self.deadline = time.monotonic() + self.timeout
+        elif self.on_start is None:
             return
-        self.deadline = time.monotonic() + self.timeout
         if asyncio._get_running_loop() is self._loop:
-            self._set_timer(self.timeout)
+            self._started(self.timeout or 0)
         else:
             with contextlib.suppress(RuntimeError):  # the caller's loop has closed
                 self._loop.call_soon_threadsafe(
-                    lambda: self._set_timer(self.deadline - time.monotonic())
+                    lambda: self._started(self.deadline - time.monotonic())
                 )
 
     def stop_clock(self) -> None:
@@ -77,6 +85,7 @@ class Attempt:
     def leave(self) -> None:
         """Say that the caller has its outcome."""
         self._awaited = False
+        self._announce_start()
         if self._timer is not None:
             self._timer.cancel()
         if not self.on_worker:
@@ -86,9 +95,15 @@ class Attempt:
         if self._ended_at is None:
             await self._ended
 
-    def _set_timer(self, seconds: float) -> None:
-        if self._awaited:
-            self._timer = self._loop.call_later(seconds, self._expire)
+    def _started(self, seconds_left: float) -> None:
+        self._announce_start()
+        if self._awaited and self.timeout is not None:
+            self._timer = self._loop.call_later(seconds_left, self._expire)
+
+    def _announce_start(self) -> None:
+        on_start, self.on_start = self.on_start, None
+        if on_start is not None:
+            on_start()
 
     def _expire(self) -> None:
         # Work that ended in time keeps its result, even if the loop was too busy to collect it.
@@ -149,7 +164,7 @@ class Policy:
     async def _try(self, work: Callable[[Attempt], Awaitable[T]], attempt: Attempt) -> T:
         try:
             if self._rate is not None:
-                await self._wait_for_turn(1 / self._rate)
+                await self._wait_for_turn(attempt, 1 / self._rate)
             if attempt.expiry is None:
                 return await work(attempt)
             try:
@@ -165,20 +180,29 @@ class Policy:
         finally:
             attempt.leave()
 
-    async def _wait_for_turn(self, interval: float) -> None:
-        # Only the first in line holds a place in time, so a cancelled waiter wastes none.
+    async def _wait_for_turn(self, attempt: Attempt, interval: float) -> None:
+        # Only the first in line holds a place in time, so a cancelled waiter wastes none. It keeps
+        # the turn until its work starts: calls would bunch up behind a setup or a busy worker.
         now = asyncio.get_running_loop().time
         arrived = now()
+
+        def pass_turn() -> None:
+            self._next_start = max(self._next_start, arrived, now() - _TIMER_SLACK) + interval
+            self._turnstile.release()
+
         await self._turnstile.acquire()
         try:
             if self._next_start > now():
                 await asyncio.sleep(self._next_start - now())
-            self._next_start = max(self._next_start, arrived, now() - _TIMER_SLACK) + interval
-        finally:
+        except BaseException:
             self._turnstile.release()
+            raise
+        attempt.on_start = pass_turn
 
     def _pause(self, error: Exception, failures: int) -> float | None:
         """Return the seconds to wait before the next attempt, or None to give up."""
+        if isinstance(error, FailedPreconditionError) and current_runtime().closed:
+            return None
         if isinstance(self._retry_on, type | tuple):
             answer: object = isinstance(error, self._retry_on)
         else:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from aiorun.cancellation import current_token
 from aiorun.errors import name_of
-from aiorun.functions.kernel import Setup
+from aiorun.functions.kernel import Setup, plain_result
 from aiorun.parallel.placement import Placement, Workload
 from aiorun.runtime import Runtime
 from aiorun.workers.cpu_gate import CpuGate, Ticket
@@ -94,7 +94,7 @@ class _Remote:
     def __call__(self, *request: Any) -> Any:
         # The pool puts the result of the setup first, but the kernel finds that by itself.
         *_, args, kwargs = request
-        return self.kernel(*args, **kwargs)
+        return plain_result(self.__name__, self.kernel(*args, **kwargs))
 
 
 class _WeakMethod:

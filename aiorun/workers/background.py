@@ -1,15 +1,7 @@
 """One thread that makes calls in order."""
 
-import concurrent.futures
-from collections.abc import Callable
-from typing import Self, TypeVar, TypeVarTuple
-
 from aiorun.workers.crew import Crew, Worker
 from aiorun.workers.crew_owner import CrewOwner
-from aiorun.workers.jobs import SubmittedJob, check_plain_function
-
-T = TypeVar("T")
-Args = TypeVarTuple("Args")
 
 
 class BackgroundWorker(CrewOwner):
@@ -28,24 +20,9 @@ class BackgroundWorker(CrewOwner):
     def __repr__(self) -> str:
         return f"BackgroundWorker({self._crew.name!r})"
 
-    def submit(self, fn: Callable[[*Args], T], /, *args: *Args) -> concurrent.futures.Future[T]:
-        """Queue `fn(*args)` from any thread."""
-        check_plain_function(fn)
-        job = SubmittedJob(fn, args)
-        self._crew.push(job)
-        return job.future
-
     def close(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Refuse new calls, run the queued ones unless `cancel_futures`, and end the thread.
 
         With `wait=False` it returns at once, and is safe in a finalizer.
         """
-        self._crew.close(cancel_futures)
-        if wait:
-            self._crew.join()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
+        self.shutdown(wait, cancel_futures=cancel_futures)

@@ -40,5 +40,9 @@ def _apply() -> None:
     # threadpoolctl ignores every thread but the one that last set OpenBLAS's count, for as long as
     # that one lives. A thread that ends at once locks out neither the user nor our own release.
     thread = threading.Thread(target=set_counts, name="aiorun-blas")
-    thread.start()
-    thread.join()
+    try:
+        thread.start()
+    except RuntimeError:  # the interpreter is exiting
+        set_counts()
+    else:
+        thread.join()

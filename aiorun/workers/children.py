@@ -30,6 +30,7 @@ class Child:
     def __init__(self, index: int, arguments: list[str], shared: list[int], events: Channel):
         self.index = index
         self.ready = False
+        self.exit_code = 1  # once it has ended
         self.failure: Exception | None = None
         self.inbox, inbox = Channel.pair()
         self._process: subprocess.Popen[bytes] | None = None
@@ -46,7 +47,6 @@ class Child:
         self, arguments: list[str], shared: list[int], inbox: list[Channel], events: Channel
     ) -> None:
         # Linux kills the worker when the thread that started it ends, so this one outlasts it.
-        code = 1
         try:
             with inbox.pop() as end:
                 descriptors = [*shared, end.fileno()]
@@ -61,10 +61,10 @@ class Child:
                 )
             if self._killed:
                 self.kill()
-            code = self._process.wait()
+            self.exit_code = self._process.wait()
         except Exception as error:
             self.failure = error
-        events.post(channels.ENDED, self.index, code)
+        events.post(channels.ENDED, self.index, self.exit_code)
 
     def kill(self) -> None:
         """End the process, and any that it started."""

@@ -17,7 +17,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from aiorun import tracing
@@ -60,6 +60,8 @@ class Crew:
         self.name = name
         self.workers = workers
         self.closed = False
+        self.cancelled = False  # closed, and the work that has not started is unwanted
+        self.internal = False  # a runtime may need it in order to close
         self._executor = executor
         self._fifo = fifo  # a worker's own jobs wait their turn too
         self._reset()
@@ -235,6 +237,7 @@ class Crew:
         dropped = []
         with self._lock:
             self.closed = True
+            self.cancelled |= cancel
             for queue in self._queues if cancel else ():
                 with suppress(IndexError):
                     while True:
@@ -268,6 +271,7 @@ class Crew:
     def _finish(self) -> None:
         """At exit, run what is queued, unless every busy worker is stuck in an abandoned job."""
         self.close()
+        _crews.discard(self)
         before = None
         while concurrent.futures.wait([self.stopped], _EXIT_GRACE / 2).not_done:
             with self._lock:
@@ -289,11 +293,27 @@ _random = random.Random()  # our own, so that a seeded program draws the same nu
 _crews: weakref.WeakSet[Crew] = weakref.WeakSet()
 
 
-def _for_each_crew(action: Callable[[Crew], None]) -> None:
+def finish_users_work() -> None:
+    """Run what the user's own pools have queued. That may need a runtime, so exit starts here."""
     for crew in list(_crews):
-        action(crew)
+        if not crew.internal:
+            crew._finish()
 
 
-atexit.register(_for_each_crew, Crew._finish)
+def _at_exit() -> None:
+    # The runtimes' hook is registered later, so it has run, and what is left is mere clean-up.
+    finish_users_work()
+    crews = list(_crews)
+    for crew in crews:
+        crew.close()
+    concurrent.futures.wait([crew.stopped for crew in crews], _EXIT_GRACE)
+
+
+def _after_fork() -> None:
+    for crew in list(_crews):
+        crew._reset()
+
+
+atexit.register(_at_exit)
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: _for_each_crew(Crew._reset))
+    os.register_at_fork(after_in_child=_after_fork)

@@ -18,7 +18,7 @@ from aiorun.errors import contain
 from aiorun.workers import channels
 from aiorun.workers.by_value import ValuePacker
 from aiorun.workers.channels import Board
-from aiorun.workers.parcels import LOOP_LIMIT, Parcel, TooLarge, unpack
+from aiorun.workers.parcels import LOOP_LIMIT, Parcel, StreamCutError, TooLarge, unpack
 from aiorun.workers.shipping import Shipped, Shipper
 from aiorun.workers.supervisor import Call, Outcome, Supervisor
 
@@ -96,7 +96,10 @@ class Dispatcher:
                 if isinstance(reply, Parcel):
                     value, events = _unpack(reply)
                 else:
-                    value, events = await asyncio.wrap_future(reply)
+                    try:
+                        value, events = await asyncio.wrap_future(reply)
+                    except StreamCutError:
+                        raise await asyncio.wrap_future(self._copy(call.cut_short)) from None
         except BaseException:
             if call is None or not self.supervisor.cancel(call):
                 waiter.end()
@@ -159,7 +162,7 @@ class _Waiter:
 
     def report(self, outcome: Outcome) -> None:
         news: Any = outcome
-        if not isinstance(outcome, Exception) and outcome[1].files and outcome[1].size > LOOP_LIMIT:
+        if not isinstance(outcome, Exception) and outcome[1].files and outcome[1].cost > LOOP_LIMIT:
             # The worker may be waiting to pour, so start now, even if this call's loop is stopped.
             try:
                 news = outcome[0], self._copy(_unpack, outcome[1])

@@ -3,10 +3,12 @@
 import asyncio
 import concurrent.futures
 import contextvars
+import functools
 import inspect
 import math
+import sys
 from collections.abc import Callable
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any
 
 from aiorun.arguments import check_callable
@@ -15,14 +17,22 @@ from aiorun.errors import contain, name_of
 from aiorun.workers.wakeups import mailbox_of
 
 
+def is_async(fn: object) -> bool:
+    """Whether calling `fn` gives a coroutine, as an `async def` and an op do."""
+    while isinstance(fn, functools.partial | MethodType):
+        fn = fn.func if isinstance(fn, functools.partial) else fn.__func__
+    marked = asyncio if sys.version_info < (3, 12) else inspect
+    return any(map(marked.iscoroutinefunction, (fn, type(fn).__call__)))
+
+
 def check_plain_function(fn: object) -> None:
     """Refuse what a thread cannot run."""
     if type(fn) is FunctionType and not fn.__code__.co_flags & inspect.CO_COROUTINE:
         return  # the full check costs more than a small job does
     check_callable("fn", fn)
-    if inspect.iscoroutinefunction(fn):
+    if is_async(fn):
         raise TypeError(
-            f"{name_of(fn)} is an `async def`, which needs an event loop: "
+            f"{name_of(fn)} is an `async def` or an op, which needs an event loop: "
             "await it directly, or pass a plain `def`"
         )
 

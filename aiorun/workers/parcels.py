@@ -15,12 +15,13 @@ import cloudpickle
 import numpy as np
 from numpy.typing import NDArray
 
-from aiorun.errors import ResourceExhaustedError, WorkerCrashedError
+from aiorun.errors import ResourceExhaustedError
 from aiorun.workers.shared_memory import File, Segment, attach, memory_file, segment_of
 
 MAX_INLINE = 64 * 1024  # a longer pickle goes in a file
 MAX_FILES = 250  # Linux lets a message carry 253
 LOOP_LIMIT = 512 * 1024  # the bytes that the event loop may pack or unpack itself
+_OBJECT_COST = 512  # an object that is reduced in Python takes as long as this many bytes
 _OWN_BUFFER = 32 * 1024  # an array this large is written straight from its own memory
 _STREAMED = 1024 * 1024  # from this size, an array that is read once goes in a stream
 _ALIGNMENT = 64
@@ -67,7 +68,7 @@ class Stream:
 
 
 class Parcel(NamedTuple):
-    """Either a short pickle in `data`, or files, with their total size in `data`.
+    """Either a short pickle in `data`, or files, with the work of unpacking them in `data`.
 
     The first file holds the pickle, the buffers that it refers to, and their index. The others
     are shared arrays and the end of a `stream`, which the sender must pour.
@@ -78,7 +79,8 @@ class Parcel(NamedTuple):
     stream: Stream | None = None
 
     @property
-    def size(self) -> int:
+    def cost(self) -> int:
+        """The work of unpacking it, in bytes or their equivalent."""
         return int.from_bytes(self.data) if self.files else len(self.data)
 
 
@@ -86,17 +88,22 @@ class TooLarge(BaseException):
     """Stops work that has passed its limit. Not an `Exception`, which user code might catch."""
 
 
+class StreamCutError(Exception):
+    """The sender of a parcel died or gave up before it had poured everything."""
+
+
 class _Output:
     """Collects what a pickler writes. Being Python, it lets go of the GIL between frames."""
 
     def __init__(self, limit: int) -> None:
-        self.room = limit
+        self.limit = limit
+        self.spent = 0
         self.frames: list[memoryview] = []
         self.buffers: list[memoryview] = []
 
     def spend(self, size: int) -> None:
-        self.room -= size
-        if self.room < 0:
+        self.spent += size
+        if self.spent > self.limit:
             raise TooLarge
 
     def write(self, frame: bytes) -> None:
@@ -125,6 +132,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(self.output, 5, self.output.keep_in_band)
 
     def reducer_override(self, obj: Any) -> Any:
+        self.output.spend(_OBJECT_COST)
         if issubclass(type(obj), np.ndarray):
             return self.reduce_array(obj)
         if issubclass(type(obj), type) and obj in borrowed_classes:
@@ -140,7 +148,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             offset = array.ctypes.data - np.frombuffer(segment, np.uint8).ctypes.data
             layout = array.shape, array.dtype, offset if array.size else 0, array.strides
             return _shared_view, (pickle.PickleBuffer(segment), array.flags.writeable, *layout)
-        if array.nbytes > self.output.room:
+        if self.output.spent + array.nbytes > self.output.limit:
             raise TooLarge
         if type(array) is np.ndarray and array.dtype.kind in "mM":
             # Times export no buffer, so NumPy would copy them, and lose their byte order too.
@@ -185,11 +193,11 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             while view:
                 written = os.pwrite(file.fd, view, offset)
                 offset, view = offset + written, view[written:]
-        size = (end + sum(map(len, streamed))).to_bytes(8)
+        cost = self.output.spent.to_bytes(8)
         if not streamed:
-            return Parcel(size, [file, *shared])
+            return Parcel(cost, [file, *shared])
         stream = Stream(streamed)
-        return Parcel(size, [file, *shared, stream.take_end()], stream)
+        return Parcel(cost, [file, *shared, stream.take_end()], stream)
 
 
 def _reducers() -> dict[type, Any]:
@@ -233,7 +241,7 @@ def _drink(fd: int, size: int) -> NDArray[np.uint8]:
             # One call for it all, since each return would have to wait for the GIL.
             count = stream.recv_into(rest, min(len(rest), 1 << 30), socket.MSG_WAITALL)
             if not count:
-                raise WorkerCrashedError("a worker process died while it sent its result")
+                raise StreamCutError
             rest = rest[count:]
     return buffer
 

@@ -110,6 +110,7 @@ class ProcessPool:
                 self._opening = opening = Future()
                 opening.set_running_or_notify_cancel()  # no one caller may cancel it
                 self._finalizer = weakref.finalize(self, _abandon, opening)
+                self._finalizer.atexit = False  # its runtime may need it in order to close
                 self._opener = threading.Thread(
                     target=_create, args=(opening, self.size, self._grace), name="aiorun-processes"
                 )
@@ -139,8 +140,7 @@ def _warm(opening: "Future[Dispatcher]") -> None:
 
 
 def _abandon(opening: "Future[Dispatcher]") -> None:
-    # Garbage collection must not block whatever it interrupts, but the interpreter's exit may.
-    wait = not threading.main_thread().is_alive()
+    # Garbage collection must not block whatever it interrupts.
     opening.add_done_callback(
-        lambda done: done.result().close(wait=wait) if _succeeded(done) else None
+        lambda done: done.result().close(wait=False) if _succeeded(done) else None
     )

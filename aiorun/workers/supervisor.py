@@ -32,7 +32,7 @@ _EVERY_CALL = -1
 class Call:
     """A request on its way. `report` hears that it STARTED, if it asked to, and how it ended."""
 
-    __slots__ = ("cancelled", "number", "report", "request", "shipped", "slot")
+    __slots__ = ("cancelled", "number", "report", "request", "shipped", "slot", "worker")
 
     def __init__(self, shipped: Shipped, request: Parcel, report: Callable[[Outcome], None]):
         self.shipped = shipped
@@ -40,7 +40,15 @@ class Call:
         self.report = report
         self.number = 0
         self.slot: int | None = None
+        self.worker: Child | None = None  # the one that answered
         self.cancelled = False
+
+    def cut_short(self) -> WorkerCrashedError:
+        """Return the error for a result that stopped halfway. Blocks until its worker has gone."""
+        assert self.worker is not None
+        self.worker.kill()  # in case it lives on without its end of the stream
+        self.worker.join()
+        return _crash_during(self, self.worker.exit_code, " while it sent its result")
 
 
 class Supervisor:
@@ -110,12 +118,13 @@ class Supervisor:
         """Report the next message on `results` to its call. Return False if there is none."""
         with self._lock:
             try:
-                kind, _, number, parcel = self.results.take(wait=False)
+                kind, index, number, parcel = self.results.take(wait=False)
             except BlockingIOError:  # another loop was quicker
                 return False
             call = self._posted.get(number) if kind == channels.STARTED else self._retire(number)
             self._post_backlog()
             if call is not None and not call.cancelled:
+                call.worker = self._workers.get(index)
                 call.report(_too_many_files() if parcel is None else (kind, parcel))
             elif call is not None and kind != channels.STARTED:
                 self._discard(parcel or channels.EMPTY)
@@ -270,8 +279,7 @@ class Supervisor:
             if untouched and not call.cancelled:  # the worker was dying when it took the call
                 self._backlog.appendleft(call)
             else:
-                what = f"the worker process that ran {call.shipped.name} {describe_exit(exit_code)}"
-                call.report(_crash(what, exit_code))
+                call.report(_crash_during(call, exit_code))
         self._wanted = max(self._wanted, len(self._workers) + 1)
         self._hire()
         self._post_backlog()
@@ -288,6 +296,11 @@ def _crash(message: str, exit_code: int | None) -> WorkerCrashedError:
     error = WorkerCrashedError(message)
     error.exit_code = exit_code
     return error
+
+
+def _crash_during(call: Call, exit_code: int, when: str = "") -> WorkerCrashedError:
+    fate = describe_exit(exit_code)
+    return _crash(f"the worker process that ran {call.shipped.name} {fate}{when}", exit_code)
 
 
 def _too_many_files() -> Exception:

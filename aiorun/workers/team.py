@@ -11,13 +11,14 @@ import math
 import operator
 import threading
 import time
+import types
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any, Generic, TypeVar
 
 from aiorun.cancellation import CancelToken, check_cancelled, current_token
-from aiorun.errors import contain
+from aiorun.errors import FailedPreconditionError, contain
 from aiorun.workers.crew import Crew
 from aiorun.workers.jobs import Job
 
@@ -67,13 +68,14 @@ class Outcomes(Generic[T]):
 
 
 class _BlockToken(CancelToken):
-    __slots__ = ("index", "outcomes")
+    __slots__ = ("crew", "index", "outcomes")
+    crew: Crew
     index: int
     outcomes: Outcomes[Any]
 
     @property
     def cancelled(self) -> bool:
-        return self.index > self.outcomes.failed_at or super().cancelled
+        return self.index > self.outcomes.failed_at or self.crew.cancelled or super().cancelled
 
 
 class Team(Generic[B, T]):
@@ -154,7 +156,7 @@ class Team(Generic[B, T]):
             member = self._free_ids.pop()
         outcomes = self._outcomes
         token = _BlockToken(current_token.get())
-        token.index, token.outcomes = -1, outcomes
+        token.crew, token.index, token.outcomes = self._crew, -1, outcomes
         outer_token, outer_place = current_token.set(token), _lent_place.set(threading.Lock())
         try:
             while True:
@@ -166,15 +168,14 @@ class Team(Generic[B, T]):
                     break
                 if token.cancelled:
                     raise asyncio.CancelledError
-                outcomes.results[token.index] = self._fn(block, member)
+                outcomes.results[token.index] = _checked(self._fn(block, member))
         except BaseException as error:
-            ours = isinstance(error, asyncio.CancelledError) and token.cancelled
             with self._lock:
                 self._open = False
                 if isinstance(error, KeyboardInterrupt):
                     outcomes.fail(-1, error)
                 else:
-                    outcomes.fail(token.index, error if ours else contain(error))
+                    outcomes.fail(token.index, self._for_caller(error, token))
         finally:
             current_token.reset(outer_token)
             _lent_place.reset(outer_place)
@@ -182,11 +183,28 @@ class Team(Generic[B, T]):
                 self._free_ids.append(member)
                 self._close()
 
+    def _for_caller(self, error: BaseException, token: CancelToken) -> BaseException:
+        if not (isinstance(error, asyncio.CancelledError) and token.cancelled):
+            return contain(error)
+        if self._crew.cancelled and not (token.parent and token.parent.cancelled):
+            return FailedPreconditionError(f"{self._crew.name!r} shut down under a running loop")
+        return error
+
     def _close(self) -> None:
         self._open = False
         if len(self._free_ids) == self._size and not self._over:
             self._over = True
             self._bell.release()
+
+
+def _checked(result: T) -> T:
+    if isinstance(result, types.CoroutineType):
+        result.close()
+        raise TypeError(
+            f"a block returned the coroutine {result.__qualname__}, which nothing would await: "
+            "call only plain functions in a block, or use asyncio.gather"
+        )
+    return result
 
 
 def _stall_detector() -> Iterator[bool]:

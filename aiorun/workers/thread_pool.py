@@ -2,8 +2,7 @@
 
 import concurrent.futures
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
-from typing import ParamSpec, TypeVar
+from typing import TypeVar
 
 from aiorun.arguments import check_count
 from aiorun.errors import InvalidArgumentError
@@ -15,10 +14,9 @@ from aiorun.workers.thread_settings import Setting
 
 B = TypeVar("B")
 T = TypeVar("T")
-P = ParamSpec("P")
 
 
-class ThreadPool(CrewOwner, concurrent.futures.Executor):
+class ThreadPool(CrewOwner):
     """Threads that start on demand and serve any number of event loops, or none.
 
     Submitting never blocks. A task runs in a copy of its submitter's context. Tasks from outside
@@ -86,15 +84,6 @@ class ThreadPool(CrewOwner, concurrent.futures.Executor):
         worker = self._crew.place.worker
         return -1 if worker is None else worker.index
 
-    def submit(
-        self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
-    ) -> concurrent.futures.Future[T]:
-        """Queue `fn(*args, **kwargs)` from any thread."""
-        check_plain_function(fn)
-        job = SubmittedJob(partial(fn, **kwargs) if kwargs else fn, args)
-        self._crew.push(job)
-        return job.future
-
     def schedule_with_hint(
         self, fn: Callable[[], T], start: int, limit: int
     ) -> concurrent.futures.Future[T]:
@@ -135,17 +124,12 @@ class ThreadPool(CrewOwner, concurrent.futures.Executor):
         The caller takes blocks too, in a worker's place, so calls nest without deadlock and the
         pool's size bounds them all together. `worker_id` is below `limit` and `num_threads`, and
         no two running blocks of a call share one. The error of the earliest failed block is
-        raised. An error or a cancellation stops later blocks, and none is running on return.
+        raised. An error, a cancellation or `shutdown(cancel_futures=True)` stops later blocks, and
+        none is running on return.
         """
         check_plain_function(fn)
         limit = self.num_threads if limit is None else check_count("limit", limit)
         return Team(self._crew, fn, blocks, limit).run()
-
-    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        """Refuse new tasks, run the queued ones unless `cancel_futures`, and end the threads."""
-        self._crew.close(cancel_futures)
-        if wait:
-            self._crew.join()
 
 
 def _check_executor(executor: object) -> None:

@@ -95,9 +95,10 @@ async def test_numpys_error_state_follows_the_call(on):
         await op(np.divide, on=on)(1.0, 0.0)
 
 
-async def test_a_def_that_returns_a_coroutine_is_told_the_cure():
+@pytest.mark.parametrize("on", ["loop", "thread", "process"])
+async def test_a_def_that_returns_a_coroutine_is_told_the_cure(on):
     with pytest.raises(TypeError, match="make it an `async def`"):
-        await op(lambda: asyncio.sleep(0))()
+        await op(lambda: asyncio.sleep(0), on=on)()
 
 
 async def coroutine():

@@ -132,6 +132,21 @@ def test_rate_spaces_calls_and_saves_up_no_burst():
     assert run_in_virtual_time(main()) == pytest.approx([0, 0.1, 0.2, 10, 10.1, 10.2])
 
 
+@pytest.mark.parametrize("on", ["loop", "thread", "process"])
+async def test_calls_that_waited_for_the_setup_are_still_spaced(on):
+    stamp = op(lambda _: time.monotonic(), on=on, rate=20, setup=lambda: time.sleep(0.2))
+    stamps = await asyncio.gather(*(stamp() for _ in range(5)))
+    assert max(stamps) - min(stamps) > 0.1  # 0.2, unless the first is held up as it starts
+
+
+async def test_a_closed_runtime_is_not_retried():
+    async with aiorun.Runtime():
+        call = asyncio.create_task(op(poll_until_cancelled, retries=1000)())
+        await asyncio.sleep(0)
+    with pytest.raises(aiorun.FailedPreconditionError):
+        await asyncio.wait_for(call, 30)
+
+
 def test_cancelled_callers_use_up_none_of_the_rate():
     @op(rate=1)
     async def stamp():

@@ -91,3 +91,9 @@ def test_it_can_be_closed_unused_twice_or_from_its_own_thread():
         unused.close()
     with BackgroundWorker() as worker:
         assert worker.submit(worker.close).result(HANG) is None
+
+
+async def test_it_is_an_executor():
+    async with BackgroundWorker() as worker:
+        assert worker.submit(int, "11", base=2).result() == 3
+        assert await asyncio.get_running_loop().run_in_executor(worker, abs, -1) == 1

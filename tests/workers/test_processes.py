@@ -238,19 +238,36 @@ async def test_the_death_of_idle_workers_fails_no_call(pool, flags):
     assert await asyncio.gather(call(pool, abs, -1), call(pool, abs, -2)) == [1, 2]
 
 
-async def test_a_death_while_sending_a_result_does_not_hang(pool):
+async def test_a_death_while_sending_a_result_gives_the_exit_code(pool):
     def die_sending():
         import socket
 
         def send_a_little(self, data, flags):
             self.send(data[:100])
-            os._exit(1)
+            os._exit(7)
 
         socket.socket.sendall = send_a_little
         return np.ones(1 << 20)
 
-    with pytest.raises(aiorun.WorkerCrashedError, match="while it sent its result"):
+    with pytest.raises(aiorun.WorkerCrashedError, match=r"die_sending .* its result") as caught:
         await call(pool, die_sending)
+    assert caught.value.exit_code == 7
+
+
+async def test_the_loop_handles_few_objects_however_small_they_are(pool):
+    class Spy:
+        """Arrives as the id of the thread that unpacks it."""
+
+        def __reduce__(self):
+            if threading.current_thread() is threading.main_thread():
+                packed_on_loop.append(None)
+            return threading.get_ident, ()
+
+    packed_on_loop = []
+    assert await call(pool, len, [Spy() for _ in range(20_000)]) == 20_000
+    assert 0 < len(packed_on_loop) <= 2_000
+    unpacked_on = await call(pool, lambda: [Spy() for _ in range(20_000)])
+    assert threading.get_ident() not in unpacked_on
 
 
 async def test_an_interrupt_does_not_disturb_a_worker(pool):

@@ -116,10 +116,22 @@ def test_a_block_may_wait_for_a_loop_on_a_thread_of_its_own(carries_context, mon
 
 def test_a_loop_under_way_outlasts_the_pools_shutdown():
     def block(number, _):
-        pool.shutdown(cancel_futures=True)
+        pool.shutdown()
         return pool.run_blocks(lambda *_: number, range(2))
 
     with ThreadPool(2) as pool:
         assert pool.run_blocks(block, range(3)) == [[0, 0], [1, 1], [2, 2]]
     with pytest.raises(FailedPreconditionError):
         pool.run_blocks(block, range(3))
+
+
+def test_a_shutdown_that_cancels_stops_a_loop_under_way():
+    ran = []
+
+    def block(number, _):
+        ran.append(number)
+        pool.shutdown(cancel_futures=True)
+
+    with ThreadPool(1) as pool, pytest.raises(FailedPreconditionError, match="shut down under"):
+        pool.run_blocks(block, range(3))
+    assert ran == [0]
