@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Hashable
 from typing import Any, TypedDict, Unpack, overload
 
+from aiorun import tracing
 from aiorun.arguments import check_callable, check_count, check_positive
 from aiorun.batching.model import Model
 from aiorun.batching.queue import Limits, Queue
@@ -50,6 +51,13 @@ class Batcher:
         self._key = key
         self._size = size
         self._queues: dict[Hashable, Queue] = {}
+        tracing.register(self)
+
+    def loads(self) -> list[tracing.Load]:
+        queues = list(self._queues.values())
+        size = self.limits.concurrency * max(1, len(queues))
+        busy, queued = sum(each.running for each in queues), sum(each.depth for each in queues)
+        return [tracing.Load("batches", self._model.name, size, busy, queued)]
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_queues": {}}

@@ -77,6 +77,14 @@ class Queue:
         self._next: _Batch | None = None  # the one that has yet to pick its items
         self._alarm: asyncio.Future[None] | None = None  # what that one sleeps on, for `max_wait`
 
+    @property
+    def depth(self) -> int:
+        return self._depth
+
+    @property
+    def running(self) -> int:
+        return sum(bool(batch.requests) for batch in self._batches.copy())
+
     async def submit(self, item: Any, key: Hashable, size: int) -> Any:
         if self._depth >= self._limits.max_queue:
             raise ResourceExhaustedError(

@@ -104,11 +104,10 @@ class Runner:
             await move_to(LOOP)
             self._begin_move()
         if tracing.listeners:
-            details = {
-                "on": device,
-                "elements": outcome.used,
-                "limit": tuner.limit if running else 1,
-            }
+            limit = tuner.limit if running else 1
+            if device == "process":  # the rest are queued, which `seconds` leaves out
+                limit = min(limit, self._runtime.process_count)
+            details = {"on": device, "elements": outcome.used, "limit": limit}
             self._run.tracer.computed(self.node, time.monotonic() - seconds, **details)
         if self._runtime.log_placement:
             self._report()

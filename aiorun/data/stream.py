@@ -184,7 +184,7 @@ class Stream:
         self.teardown.register()
         self.planned = await plan(pipeline, self.run.runtime.optimizer)
         self._has_effects = self.planned.lazy
-        self.run.tracer = Tracer(self.planned, self.pipeline.node.line)
+        self.run.tracer = Tracer(self.planned)
         self._root = self.planned.start(self.context, self.start.state)
         return self._root
 

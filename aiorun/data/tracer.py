@@ -1,7 +1,6 @@
 """Ties one iterator's trace events to the steps of its pipeline."""
 
 import itertools
-import os
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -14,11 +13,10 @@ _runs = itertools.count()
 
 
 class Tracer:
-    """`root` is the last step that runs, and `line` is where the user built the dataset."""
+    """`root` is the last step that runs. The pipeline is named after its first source."""
 
-    def __init__(self, root: "Node", line: str) -> None:
+    def __init__(self, root: "Node") -> None:
         self._root = root
-        self._line = line
         self._run = next(_runs)
 
     @cached_property
@@ -32,7 +30,7 @@ class Tracer:
             (node.describe(), tuple(sorted({*map(numbers.__getitem__, node.inputs)})))
             for node in numbers
         ]
-        return tracing.outline(os.path.basename(self._line), tuple(steps))
+        return tracing.outline(steps[0][0], tuple(steps))
 
     def waited(self, start: float | None) -> None:
         """Report that the consumer waited for elements from `start`, or else that it has left."""
