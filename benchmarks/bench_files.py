@@ -158,7 +158,7 @@ async def example(path, tf, count=10_000):
     write_examples(path, tf, count)
     fixed = tf.io.FixedLenFeature
     spec = {"id": fixed([1], tf.int64), "x": fixed([64], tf.float32), "text": fixed([1], tf.string)}
-    ours = Dataset.read_tfrecord(path).map(parse_example, pure=True)
+    ours = Dataset.read_tfrecord(path).map(parse_example)
     theirs = tf.data.TFRecordDataset(str(path)).map(
         lambda record: tf.io.parse_single_example(record, spec), tf.data.AUTOTUNE
     )

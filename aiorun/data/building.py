@@ -216,11 +216,25 @@ def sharded(node: Node, count: int, index: int, even: bool) -> Node:
         )
     label = f"shard({count}, {index}{', even=True' if even else ''})"
     if not even:
-        return cut(node, label, start=index, step=count)
+        return node.share(count, index) or cut(node, label, start=index, step=count)
     chosen = _cut_at_source(node, lambda all: all[index : len(all) // count * count : count], label)
     return chosen or then(
         node, Batch, size=count, collate=itemgetter(index), drop_remainder=True, label=label
     )
+
+
+def aligned(inputs: tuple[Node, ...]) -> tuple[Node, ...]:
+    """Return the inputs of a zip, unless their shards would pair elements that do not belong."""
+    shards = {
+        _find(node, lambda each: each.is_share or each.describe().startswith("shard("))
+        for node in inputs
+    } - {None}
+    if len(shards) > 1 and (culprit := next((s for s in shards if s and s.is_share), None)):
+        raise InvalidArgumentError(
+            f"{culprit.describe()} is dealt out by files and bytes, so it would not line up with "
+            "another shard: zip first, and then shard"
+        )
+    return inputs
 
 
 def split(node: Node, fractions: Sequence[float], seed: int | None) -> list[Node]:

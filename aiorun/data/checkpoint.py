@@ -55,7 +55,8 @@ class Checkpoint:
         kinds |= {"state": dict, "pending": list}
         if type(fields) is not dict or {key: type(part) for key, part in fields.items()} != kinds:
             raise DataLossError("this data is not an iterator's saved state")
-        _check_steps(fields.pop("steps"), identity(node))
+        as_of_now = node.rewritten(lambda each: each.for_one_pass())
+        _check_steps(fields.pop("steps"), identity(as_of_now))
         checkpoint = Checkpoint(**fields)
         if not checkpoint._fits(node):
             raise DataLossError("the saved state is not a position that this pipeline can be in")

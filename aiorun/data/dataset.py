@@ -14,6 +14,7 @@ from aiorun.data import building, consuming, passes, sources  # noqa: F401 (pass
 from aiorun.data.building import then
 from aiorun.data.collate import pad, stack
 from aiorun.data.formats import sources as files
+from aiorun.data.formats.listing import Paths
 from aiorun.data.iterator import Iterator, iterate
 from aiorun.data.pipeline import Pipeline
 from aiorun.data.randomness import Seed
@@ -37,7 +38,6 @@ U = TypeVar("U")
 V = TypeVar("V")
 
 Many = Iterable[U] | AsyncIterable[U]
-Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 
 class CallOptions(TypedDict, total=False):
@@ -97,16 +97,18 @@ class Dataset(Pipeline, Generic[T]):
         return Dataset(Counter(first=first.start, step=first.step))
 
     @staticmethod
-    def list_files(patterns: Paths) -> "Dataset[str]":
+    def list_files(
+        patterns: Paths, *, storage_options: dict[str, Any] | None = None
+    ) -> "Dataset[str]":
         """The sorted paths that match each glob (`**` goes into folders), or are in each folder."""
-        return Dataset(sources.list_files(patterns))
+        return Dataset(sources.list_files(patterns, storage_options))
 
     @staticmethod
     def read_lines(paths: Paths, **options: Unpack[files.LineOptions]) -> "Dataset[str]":
         """The lines of text files, without their endings. Blank ones need `skip_blank=False`.
 
-        Like the other readers, it takes a path, a glob, a URL or a list of them, reads files in a
-        stable order, and decompresses them by suffix. `shard=(count, index)` reads one share.
+        Like the other readers, it takes a path, a folder, a glob, a URL or a list of them, reads
+        files in a stable order, and decompresses them by suffix.
         """
         return Dataset(files.read_files("read_lines", paths, options))
 
@@ -143,7 +145,9 @@ class Dataset(Pipeline, Generic[T]):
         if bool(datasets) == bool(named):
             raise InvalidArgumentError("zip takes datasets either by position or by name")
         shape = dict.fromkeys(named) or (None,) * len(datasets)
-        return Dataset(Zip(inputs=_nodes(datasets or named.values()), shape=shape))
+        return Dataset(
+            Zip(inputs=building.aligned(_nodes(datasets or named.values())), shape=shape)
+        )
 
     @staticmethod
     def mix(
@@ -355,7 +359,12 @@ class Dataset(Pipeline, Generic[T]):
         return [Dataset(node) for node in building.split(self.node, fractions, seed)]
 
     def shard(self, count: int, index: int, *, even: bool = False) -> "Dataset[T]":
-        """Every `count`-th element from `index`. `even` drops the last few, to equal the sizes."""
+        """One of `count` shares, which together hold each element once.
+
+        It is every `count`-th element from `index`, except right after a file reader, which deals
+        out files and parts of files so as not to read the other shares. `even=True` always gives
+        every `count`-th element, and drops the last few to equal the sizes.
+        """
         return Dataset(building.sharded(self.node, count, index, even))
 
     def take(self, count: int) -> "Dataset[T]":

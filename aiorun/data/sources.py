@@ -1,7 +1,6 @@
 """Makes the first step of a pipeline from what the user has."""
 
 import asyncio
-import os
 import queue
 from collections import deque
 from collections.abc import (
@@ -20,9 +19,10 @@ import numpy as np
 from aiorun.config import Effect
 from aiorun.data.collate import unstack
 from aiorun.data.columns import leaves, map_leaves
+from aiorun.data.formats.listing import Listing, Paths
 from aiorun.data.pipeline import Pipeline
 from aiorun.data.stages.base import Node, if_stateful
-from aiorun.data.stages.indexed import Files, Items, Listing
+from aiorun.data.stages.indexed import Files, Items
 from aiorun.data.stages.iterated import Iterated
 from aiorun.data.stages.map import Map
 from aiorun.data.steps import Step
@@ -88,7 +88,7 @@ def from_arrays(arrays: Any) -> Node:
     return Items(data=unstack(columns), name="from_arrays")
 
 
-def list_files(patterns: Any) -> Node:
-    if isinstance(patterns, str | os.PathLike):
-        patterns = [patterns]
-    return Files(listing=Listing([os.path.expanduser(os.fsdecode(each)) for each in patterns]))
+def list_files(patterns: Paths, storage_options: Mapping[str, Any] | None) -> Node:
+    listing = Listing.of(patterns, storage_options)
+    listing.check_local()
+    return Files(listing=listing)

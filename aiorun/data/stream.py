@@ -43,7 +43,7 @@ class Stream:
         replaces: "Stream | None" = None,
     ) -> None:
         runtime = current_runtime()
-        self.pipeline = pipeline
+        self.pipeline = pipeline.rewritten(lambda node: node.for_one_pass())
         self.start = Checkpoint.begin(pipeline.node, epoch, saved)
         self._ledger = Ledger(self.start)
         self.cursor = self._ledger.restored_elements

@@ -53,7 +53,8 @@ def read_header(
         item for item in enumerate(lines, 1) if item[0] > skip_lines and item[1].strip(" \t\r\n,;")
     )
     if (first := next(filled, None)) and (declared := re.fullmatch(r'sep=([^"\r\n])\s*', first[1])):
-        delimiter, first = delimiter or declared[1], next(filled, None)  # Excel's convention
+        skip_lines = first[0]  # Excel's convention
+        delimiter, first = delimiter or declared[1], next(filled, None)
     if first is None:
         return None
     number, line = first
@@ -61,7 +62,7 @@ def read_header(
     where = text.where(number)
     dialect = _dialect(delimiter or _choose_delimiter(sample, where), line)
     if names is not None:
-        return Header(dialect, [], list(names), number - 1)
+        return Header(dialect, [], list(names), skip_lines)
     reader = csv.reader(sample, **dialect)
     try:
         cells = next(reader)

@@ -1,17 +1,21 @@
-"""CSV: a dict for each row, or an error that names its line."""
+"""CSV: a dict for each row, or an error that names its line.
 
+A file is never split: from its middle, nothing shows whether a line end is inside quotes.
+"""
+
+import contextlib
+import copy
 import dataclasses
 import itertools
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 from aiorun.arguments import check_callable, check_count
 from aiorun.data.formats.csv_header import TITLE_HINT, Header, csv, read_header
 from aiorun.data.formats.listing import File
 from aiorun.data.formats.reader import Mark, Part, Piece, too_large
 from aiorun.data.formats.rows import check_names, row_maker
-from aiorun.data.formats.streams import open_stream
-from aiorun.data.formats.text import UNDECODABLE, Lines, Text, TextOptions
+from aiorun.data.formats.text import UNDECODABLE, Lines, Text, TextFormat
 from aiorun.errors import DataLossError, InvalidArgumentError, ResourceExhaustedError, add_note
 
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
@@ -24,7 +28,7 @@ def _boolean(cell: str) -> bool:
 
 
 @dataclasses.dataclass(kw_only=True)
-class CsvFormat(TextOptions):
+class CsvFormat(TextFormat):
     delimiter: str | None = None
     names: Sequence[str] | None = None
     types: Mapping[str, Callable[[str], Any]] | None = None
@@ -41,25 +45,43 @@ class CsvFormat(TextOptions):
         self.skip_lines = check_count("skip_lines", self.skip_lines, 0)
         if not isinstance(self.types, Mapping | None):
             raise TypeError(f'types must be a dict such as {{"age": int}}, not {self.types!r:.80}')
+        self.first: tuple[str, list[str]] | None = None  # the first file's name and columns
         self.converters: dict[str, Callable[[str], Any]] = {}
         for name, convert in (self.types or {}).items():
             check_callable(f"types[{name!r}]", convert)
             self.converters[name] = _boolean if convert is bool else convert  # bool("no") is True
 
-    def can_split(self, file: File) -> bool:
-        return False  # from the middle, nothing shows whether a line end is inside quotes
+    def for_files(self, files: list[File]) -> Self:
+        # Every shard and every restore goes by the same file, so that they give the same errors.
+        format, first = copy.copy(self), next((file for file in files if file.size), None)
+        if first and len(files) > 1:
+            with (
+                contextlib.suppress(DataLossError, ResourceExhaustedError),
+                self.open(first) as raw,
+            ):
+                header = read_header(Text(raw, self), self.delimiter, self.names, self.skip_lines)
+                format.first = header and (first.name, header.names)
+        return format
 
     def read(self, file: File, mark: Mark, part: Part) -> Generator[Piece, None, None]:
-        with open_stream(file, self.compression) as stream:
+        with self.open(file) as stream:
             text = Text(stream, self)
             if header := read_header(text, self.delimiter, self.names, self.skip_lines):
-                if missing := [name for name in self.converters if name not in header.names]:
-                    raise DataLossError(
-                        f"{text.where(header.end or 1)}: types names {missing[0]!r}, but the "
-                        f"columns are {header.names!r:.200}; {TITLE_HINT}"
-                    )
+                self._check_columns(header.names, text.where(header.end or 1))
                 start = mark if any(mark) else Mark(skip=header.end)
                 yield from _Rows(self, text, header).read(start)
+
+    def _check_columns(self, names: list[str], where: str) -> None:
+        if self.first and names != self.first[1] and not any(set(names) & set(self.first[1])):
+            raise DataLossError(
+                f"{where}: the columns {names!r:.200} include none of {self.first[0]}'s; "
+                "a file with no header row needs a read_csv of its own, with names="
+            )
+        if missing := [name for name in self.converters if name not in names]:
+            raise DataLossError(
+                f"{where}: types names {missing[0]!r}, but the columns are {names!r:.200}; "
+                f"{TITLE_HINT}"
+            )
 
 
 class _Rows:

@@ -40,7 +40,7 @@ def parse_example(record: bytes) -> dict[str, np.ndarray]:
     Their dtypes are int64, float32, and object for byte strings. Raises DataLossError if `record`
     is not an Example.
 
-        Dataset.read_tfrecord("train-*.tfrecord").map(aiorun.parse_example, pure=True)
+        Dataset.read_tfrecord("train-*.tfrecord").map(aiorun.parse_example)
     """
     parse, decode_error = _parser()
     try:

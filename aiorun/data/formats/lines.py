@@ -8,8 +8,7 @@ from typing import Any
 
 from aiorun.data.formats.listing import File
 from aiorun.data.formats.reader import Mark, Part, Piece
-from aiorun.data.formats.streams import compression_of, open_stream
-from aiorun.data.formats.text import UNDECODABLE, Text, TextOptions
+from aiorun.data.formats.text import UNDECODABLE, Text, TextFormat
 from aiorun.errors import DataLossError
 
 # json.loads spends half its time on a short line in the Python layers above this scanner.
@@ -17,14 +16,14 @@ _scan = json.JSONDecoder().scan_once  # type: ignore[attr-defined]
 
 
 @dataclasses.dataclass(kw_only=True)
-class LineFormat(TextOptions):
+class LineFormat(TextFormat):
     skip_blank: bool = True
 
     def can_split(self, file: File) -> bool:
-        return compression_of(file, self.compression) is None
+        return self.compression_of(file) is None
 
     def read(self, file: File, mark: Mark, part: Part) -> Generator[Piece, None, None]:
-        with open_stream(file, self.compression) as stream:
+        with self.open(file) as stream:
             text = Text(stream, self)
             if part.count > 1:
                 text.narrow(*part.of(file.size))

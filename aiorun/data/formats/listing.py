@@ -1,14 +1,13 @@
-"""Turns paths, globs and URLs into a stable list of files, each stamped to show a later change."""
+"""Turns paths, folders, globs and URLs into a stable list of files."""
 
 import contextlib
 import dataclasses
-import errno
 import glob
 import os
 import re
 import stat
 from collections.abc import Iterable, Iterator, Mapping
-from typing import IO, Any
+from typing import IO, Any, Self
 
 from aiorun.data.formats.extras import need
 from aiorun.errors import FailedPreconditionError, InvalidArgumentError
@@ -53,10 +52,19 @@ class File:
             raise FailedPreconditionError(f"{self.name} has changed since iteration began")
 
 
-class Patterns:
-    """The paths that the user gave. Making one touches no file."""
+@dataclasses.dataclass(eq=False)
+class Listing:
+    """The files that the user's patterns name. They are listed once, when first needed."""
 
-    def __init__(self, paths: Paths, storage_options: Mapping[str, Any] | None) -> None:
+    patterns: list[str]
+    storage_options: Mapping[str, Any] = dataclasses.field(repr=False)
+    directory: str = dataclasses.field(default_factory=os.getcwd)
+    # Not cached_property, which in Python 3.11 would make all listings wait for one lock.
+    _paths: list[str] = dataclasses.field(default_factory=list, init=False)
+    _files: list[File] = dataclasses.field(default_factory=list, init=False)
+
+    @classmethod
+    def of(cls, paths: Paths, storage_options: Mapping[str, Any] | None) -> Self:
         if isinstance(paths, str | os.PathLike):
             paths = [paths]
         given = list(paths) if isinstance(paths, Iterable) else [paths]
@@ -64,41 +72,96 @@ class Patterns:
             raise TypeError(f"paths must be a path, a glob or a list of them, not {paths!r:.80}")
         if not given:
             raise InvalidArgumentError("paths is empty: there is no file to read")
-        self.texts = [os.path.expanduser(os.fsdecode(path)) for path in given]
+        patterns = [os.path.expanduser(os.fsdecode(path)) for path in given]
         if not isinstance(paths, list | tuple):  # a set or Path.glob() has no dependable order
-            self.texts.sort()
-        self.directory = os.getcwd()
-        self.storage_options = dict(storage_options or {})
-        self.any_remote = any("://" in text for text in self.texts)
+            patterns.sort()
+        return cls(patterns, dict(storage_options or {}))
 
     def __str__(self) -> str:
-        more = len(self.texts) - 1
-        return repr(public_name(self.texts[0])) + (f" and {more} more" if more else "")
+        more = len(self.patterns) - 1
+        return repr(public_name(self.patterns[0])) + (f" and {more} more" if more else "")
 
-    def expand(self) -> list[File]:
-        files = []
-        for text in self.texts:
-            files += self._expand_url(text) if "://" in text else self._expand_path(text)
-        return files
+    def check_local(self) -> None:
+        """Refuse a local pattern that matches nothing, without listing all that it matches."""
+        for pattern in self.patterns:
+            if "://" not in pattern and next(self._local_matches(pattern), None) is None:
+                raise self._no_match(pattern)
 
-    def _expand_path(self, text: str) -> list[File]:
-        path = os.path.join(self.directory, text)
-        if _WILDCARD.search(text) and not os.path.exists(path):
-            matches = sorted(glob.glob(text, root_dir=self.directory, recursive=True))
-            paths = [os.path.join(self.directory, match) for match in matches]
-            return _some([_local_file(p, os.stat(p)) for p in paths if not os.path.isdir(p)], text)
-        return [_local_file(path, os.stat(path))]
+    def anew(self) -> Self:
+        return dataclasses.replace(self)
 
-    def _expand_url(self, url: str) -> list[File]:
+    @property
+    def paths(self) -> list[str]:
+        """Each file's path or URL, written as its pattern was."""
+        self._paths = self._paths or [path for path, _ in self._matches()]
+        return self._paths
+
+    @property
+    def files(self) -> list[File]:
+        self._files = self._files or [url or self._stat(path) for path, url in self._matches()]
+        return self._files
+
+    def _stat(self, path: str) -> File:
+        path = os.path.join(self.directory, path)
+        return _local_file(path, os.stat(path))
+
+    def _matches(self) -> list[tuple[str, File | None]]:
+        found: list[tuple[str, File | None]] = []
+        seen: set[str] = set()
+        for pattern in self.patterns:
+            matches: Mapping[str, File | None] = (
+                self._remote_matches(pattern)
+                if "://" in pattern
+                else dict.fromkeys(self._local_matches(pattern))
+            )
+            if not matches:
+                raise self._no_match(pattern)
+            # Globs may overlap by accident, but a path that is written twice is meant twice.
+            new = matches.keys() - (seen if pattern not in matches else ())
+            found += [(path, matches[path]) for path in sorted(new)]
+            seen |= new
+        return found
+
+    def _local_matches(self, pattern: str) -> Iterator[str]:
+        if os.path.isdir(whole := os.path.join(self.directory, pattern)):
+            pattern = os.path.join(glob.escape(pattern), "**")
+        elif os.path.lexists(whole):  # its name may only look like a glob
+            yield pattern
+            return
+        for match in glob.iglob(pattern, root_dir=self.directory, recursive=True):
+            whole = os.path.join(self.directory, match)
+            if os.path.isfile(whole) or not os.path.exists(whole):  # a broken link must be noticed
+                yield match
+
+    def _remote_matches(self, url: str) -> dict[str, File]:
         if url.startswith(("s3://", "s3a://")):
             need("s3fs", "s3")
         fs, path = need("fsspec", "files").url_to_fs(url, **self.storage_options)
         fs.invalidate_cache()
         if _WILDCARD.search(path) and not url.startswith(("http://", "https://")):
-            matches = sorted(fs.glob(path, detail=True).items())
-            files = [_remote_file(fs, *match) for match in matches if match[1]["type"] == "file"]
-            return _some(files, public_name(url))
-        return [_remote_file(fs, path, fs.info(path))]
+            found = fs.glob(path, detail=True)
+        elif (info := fs.info(path))["type"] == "directory":
+            found = fs.find(path, detail=True)
+        else:
+            return {url: _remote_file(fs, path, info)}
+        # A match keeps the pattern's host and password, and the archive that it lies in.
+        inner, chain, outer = url.partition("::")
+        inner = inner.rstrip("/")
+        prefix = inner.removesuffix(path) if path and inner.endswith(path) else None
+        return {
+            (prefix + match if prefix else fs.unstrip_protocol(match)) + chain + outer: (
+                _remote_file(fs, match, info)
+            )
+            for match, info in found.items()
+            if info["type"] == "file"
+        }
+
+    def _no_match(self, pattern: str) -> InvalidArgumentError:
+        where = "" if "://" in pattern else f" (the current folder is {self.directory})"
+        return InvalidArgumentError(
+            f"no file matches {public_name(pattern)!r}: check the path{where}, "
+            "and write **/ to look in subfolders"
+        )
 
 
 def public_name(text: str) -> str:
@@ -106,15 +169,7 @@ def public_name(text: str) -> str:
     return re.sub(r"(?<=://)[^/]*@|\?[^/]*=.*", "", text) if "://" in text else text
 
 
-def _some(files: list[File], pattern: str) -> list[File]:
-    if not files:
-        raise FileNotFoundError(errno.ENOENT, "No file matches the pattern", pattern)
-    return files
-
-
 def _local_file(path: str, status: os.stat_result) -> File:
-    if stat.S_ISDIR(status.st_mode):
-        raise _is_directory(path)
     if not stat.S_ISREG(status.st_mode):
         raise InvalidArgumentError(f"{path} is a pipe or device: use Dataset.from_iterable for it")
     return File(path, path, status.st_size, str(status.st_mtime_ns))
@@ -122,13 +177,7 @@ def _local_file(path: str, status: os.stat_result) -> File:
 
 def _remote_file(fs: Any, path: str, info: dict[str, Any]) -> File:
     name = public_name(fs.unstrip_protocol(path))
-    if info["type"] == "directory":
-        raise _is_directory(name)
     if info["size"] is None:
         raise InvalidArgumentError(f"{name}: its server does not give its size; download it first")
     version = next((info[key] for key in _VERSION_KEYS if info.get(key)), "")
     return File(name, path, info["size"], str(version), fs)
-
-
-def _is_directory(name: str) -> IsADirectoryError:
-    return IsADirectoryError(f"{name} is a directory: pass a glob such as {name.rstrip('/')}/*")

@@ -6,7 +6,7 @@ from typing import Any
 
 from aiorun.data.formats.extras import need
 from aiorun.data.formats.listing import File
-from aiorun.data.formats.reader import Mark, Part, Piece
+from aiorun.data.formats.reader import Format, Mark, Part, Piece
 from aiorun.data.formats.rows import check_names, repeated, row_maker
 from aiorun.data.formats.streams import CHUNK_BYTES
 from aiorun.errors import DataLossError
@@ -15,7 +15,7 @@ _BATCH_CELLS = 1 << 15
 
 
 @dataclasses.dataclass(kw_only=True)
-class ParquetFormat:
+class ParquetFormat(Format):
     columns: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
@@ -30,18 +30,22 @@ class ParquetFormat:
         with file.open() as stream:
             try:
                 table = parquet.ParquetFile(
-                    stream, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+                    stream,
+                    buffer_size=1 << 20,
+                    pre_buffer=False,
+                    page_checksum_verification=True,
+                    coerce_int96_timestamp_unit="us",
                 )
                 names = self._names(table.schema_arrow.names, file)
                 make = row_maker(names, {})
                 row, stop = part.of(table.metadata.num_rows)
                 row = max(row, mark.offset)
                 for batch in _batches(table, names, row, stop) if row < stop else ():
-                    columns = [batch.column(name).to_pylist() for name in names]
+                    columns = [_values(batch.column(name)) for name in names]
                     yield Mark(row), list(map(make, *columns))
                     row += len(batch)
                     where = f"{file.name}, from row {row + 1}"
-            except (arrow.ArrowException, OSError, UnicodeError, OverflowError) as error:
+            except (arrow.ArrowException, OSError, ValueError, OverflowError) as error:
                 # Arrow reports bad bytes as a bare OSError, which a real one from below never is.
                 is_bare = type(error) is OSError and error.errno is None
                 if isinstance(error, OSError | MemoryError) and not is_bare:
@@ -55,6 +59,13 @@ class ParquetFormat:
         if duplicates := set(names) & set(repeated(present)):
             raise DataLossError(f"{file.name}: more than one column is named {min(duplicates)!r}")
         return names
+
+
+def _values(column: Any) -> list[Any]:
+    # Python's times stop at microseconds. Arrow would fail, or use pandas if that is installed.
+    if str(column.type).startswith(("timestamp[ns", "duration[ns")):
+        return list(column.to_numpy(zero_copy_only=False))
+    return column.to_pylist()  # type: ignore[no-any-return]
 
 
 def _batches(table: Any, names: list[str], start: int, stop: int) -> Iterator[Any]:

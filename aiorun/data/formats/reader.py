@@ -10,12 +10,10 @@ import functools
 import hashlib
 import os
 from collections.abc import Generator, Iterator
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Self
 
 from aiorun.data.formats.listing import File
 from aiorun.errors import DataLossError, InvalidArgumentError, ResourceExhaustedError, add_note
-
-MAX_RECORD_BYTES = 64 << 20
 
 
 class Mark(NamedTuple):
@@ -39,12 +37,21 @@ class Part(NamedTuple):
 Piece = tuple[Mark, list[Any] | Exception]
 
 
-class Format(Protocol):
+@dataclasses.dataclass(kw_only=True)
+class Format:
+    """A kind of file. Its fields are the user's options, and those that compare affect results."""
+
+    def for_files(self, files: list[File]) -> Self:
+        """Return what will read some of `files`, in one pass."""
+        return self
+
     def can_split(self, file: File) -> bool:
         """Say whether `read` can find a part of `file` without reading the rest."""
+        return False
 
     def read(self, file: File, mark: Mark, part: Part) -> Generator[Piece, None, None]:
         """Yield runs of records, and the errors of bad ones. Raise if the rest is out of reach."""
+        raise NotImplementedError
 
 
 class Position(NamedTuple):
@@ -70,7 +77,7 @@ class Reader:
     """The blocks of one shard of some files. It holds at most one file open."""
 
     def __init__(self, format: Format, files: list[File], shard: Part) -> None:
-        self.format, self.files, self.shard = format, files, shard
+        self.format, self.files, self.shard = format.for_files(files), files, shard
 
     def blocks(self, position: Position) -> Generator[Block, None, None]:
         """Yield the blocks after `position`. Raise only what is not the fault of the content."""
@@ -114,31 +121,17 @@ class Reader:
 
     def state(self, position: Position) -> list[Any]:
         """Return `position` as plain data that also identifies the files."""
-        stamp = fingerprint(self.files[position.file : position.file + 1])
-        return [
-            self._fingerprint,
-            stamp,
-            position.file,
-            *position.mark,
-            position.before,
-            position.done,
-        ]
+        return [self._fingerprint, position.file, *position.mark, position.before, position.done]
 
-    def position(self, state: Any) -> Position:
+    def position(self, state: list[Any]) -> Position:
         """Return the position that `state` holds, if the files are still the same."""
-        match state:
-            case [str(of_all), str(stamp), *numbers] if len(numbers) == 6 and all(
-                type(number) is int and 0 <= number < 1 << 62 for number in numbers
-            ):
-                file, offset, line, skip, before, done = numbers
-            case _:
-                raise DataLossError("the saved position in the files is malformed")
-        if of_all != self._fingerprint:
-            current = self.files[file : file + 1]
-            cause = f"one of the files from {self.files[0].name} on was changed, added or removed"
-            if current and fingerprint(current) != stamp:
-                cause = f"{current[0].name} has changed, or is not the file that was being read"
-            raise InvalidArgumentError(f"cannot resume from the saved state: {cause}")
+        stamp, file, offset, line, skip, before, done = state
+        # A restore has checked this already, unless a function made the reader from an element.
+        if stamp != self._fingerprint:
+            others = " or a file after it" if len(self.files) > 1 else ""
+            raise InvalidArgumentError(
+                f"cannot resume from the saved state: {self.files[0].name}{others} has changed"
+            )
         return Position(file, Mark(offset, line, skip), before, done)
 
     @functools.cached_property

@@ -4,11 +4,11 @@ import importlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypedDict
 
+from aiorun.data.formats.listing import Listing, Paths
 from aiorun.data.stages.base import Node
 
 
 class FileOptions(TypedDict, total=False):
-    shard: tuple[int, int] | None
     storage_options: Mapping[str, Any] | None
 
 
@@ -45,16 +45,14 @@ _FORMATS: dict[str, tuple[str, str, type]] = {
 }
 
 
-def read_files(name: str, paths: Any, given: Mapping[str, Any]) -> Node:
-    from aiorun.data.formats.listing import Patterns
-    from aiorun.data.formats.stage import ReadFiles, check_shard
+def read_files(name: str, paths: Paths, given: Mapping[str, Any]) -> Node:
+    from aiorun.data.formats.stage import ReadFiles
 
     module, format_name, allowed = _FORMATS[name]
     if unknown := given.keys() - allowed.__annotations__.keys():
         choices = ", ".join(sorted(allowed.__annotations__))
         raise TypeError(f"{name} has no option {min(unknown)!r}: it takes {choices}")
     options = dict(given)
-    patterns = Patterns(paths, options.pop("storage_options", None))
-    shard = check_shard(options.pop("shard", None))
+    listing = Listing.of(paths, options.pop("storage_options", None))
     make_format = getattr(importlib.import_module(f"aiorun.data.formats.{module}"), format_name)
-    return ReadFiles(name=name, format=make_format(**options), patterns=patterns, shard=shard)
+    return ReadFiles(name=name, format=make_format(**options), listing=listing)

@@ -6,49 +6,59 @@ from collections.abc import Generator, Mapping
 from functools import partial
 from typing import Any
 
-from aiorun.arguments import check_count
 from aiorun.data.chunk import Chunk, State
-from aiorun.data.formats.listing import Patterns
+from aiorun.data.formats.listing import Listing
 from aiorun.data.formats.reader import Block, Format, Part, Position, Reader, fingerprint
 from aiorun.data.places import THREAD, move_to
 from aiorun.data.run import Context
-from aiorun.data.stages.base import Node, Source, Stage
-from aiorun.errors import InvalidArgumentError, add_note, name_of
+from aiorun.data.stages.base import Node, Source, Stage, is_count, is_list
+from aiorun.errors import add_note, name_of
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class ReadFiles(Node):
     name: str
     format: Format
-    patterns: Patterns
-    shard: Part
+    listing: Listing
+    shard: Part = dataclasses.field(default_factory=Part)
 
     def describe(self) -> str:
-        return self._as_call([str(self.patterns)])
+        return self._as_call([str(self.listing)])
 
     def contents(self) -> Any:
-        return self.stamp(), getattr(self.format, "types", None)
+        return getattr(self.format, "types", None)
 
     def identify(self) -> str:
-        # A listing over the network is too slow and frail for every save. The stage checks those.
-        if self.patterns.any_remote:
-            return self._as_call([])
-        return f"{self._as_call([])} of files whose names, sizes and times hash to {self.stamp()}"
+        files = self.listing.files
+        return (
+            f"{self._as_call([])} of {len(files)} files whose names, sizes and times hash to "
+            f"{fingerprint(files)}"
+        )
 
-    def stamp(self) -> str:
-        """List the files now, and return a text that differs if any of them has changed."""
-        return fingerprint(self.patterns.expand())
+    def for_one_pass(self) -> Node:
+        return dataclasses.replace(self, listing=self.listing.anew())
+
+    def share(self, count: int, index: int) -> Node | None:
+        if self.is_share or count == 1:
+            return None
+        return dataclasses.replace(self, shard=Part(count, index))
+
+    @property
+    def is_share(self) -> bool:
+        return self.shard.count > 1
 
     def _as_call(self, arguments: list[str]) -> str:
-        for option in dataclasses.fields(self.format):  # type: ignore[arg-type]
+        for option in dataclasses.fields(self.format):
             value = getattr(self.format, option.name)
             if option.compare and value != option.default:
                 if isinstance(value, Mapping):
                     value = {column: name_of(convert) for column, convert in sorted(value.items())}
                 arguments.append(f"{option.name}={value!r}")
-        if self.shard.count > 1:
-            arguments.append(f"shard={tuple(self.shard)}")
-        return f"{self.name}({', '.join(arguments)})"
+        call = f"{self.name}({', '.join(arguments)})"
+        return f"{call}.shard{tuple(self.shard)}" if self.is_share else call
+
+    def accepts(self, saved: Any) -> bool:
+        return is_list(saved, 7) and type(saved[0]) is str and all(map(is_count, saved[1:]))
 
     def open(self, context: Context, state: State) -> Stage:
         return ReadFilesStage(self, context, state)
@@ -91,9 +101,7 @@ class ReadFilesStage(Source):
             self.fail(block.error, partial(mark, 1))
 
     def _begin(self) -> Generator[Block, None, None]:
-        self._reader = reader = Reader(
-            self.node.format, self.node.patterns.expand(), self.node.shard
-        )
+        self._reader = reader = Reader(self.node.format, self.node.listing.files, self.node.shard)
         self._blocks = reader.blocks(
             Position() if self._saved is None else reader.position(self._saved)
         )
@@ -111,16 +119,3 @@ class ReadFilesStage(Source):
 
 def _state(depth: int, reader: Reader, start: Position, step: int, count: int) -> State:
     return {depth: reader.state(start._replace(done=start.done + count * step))}
-
-
-def check_shard(shard: tuple[int, int] | None) -> Part:
-    if shard is None:
-        return Part()
-    if not isinstance(shard, tuple | list) or len(shard) != 2:
-        raise TypeError(f"shard must be a pair (count, index), not {shard!r}")
-    count, index = check_count("shard's count", shard[0]), check_count("shard's index", shard[1], 0)
-    if index >= count:
-        raise InvalidArgumentError(
-            f"shard is (count, index), with the index below the count: {shard}"
-        )
-    return Part(count, index)

@@ -4,15 +4,17 @@ import contextlib
 import dataclasses
 import io
 import os
+import re
 import sys
 import zlib
 from collections.abc import Iterator
 from typing import IO, Any
 
-from aiorun.arguments import check_choice
+from aiorun.arguments import check_choice, check_count
 from aiorun.cancellation import check_cancelled
 from aiorun.data.formats.extras import need
 from aiorun.data.formats.listing import File
+from aiorun.data.formats.reader import Format
 from aiorun.errors import DataLossError
 
 CHUNK_BYTES = 1 << 18
@@ -26,27 +28,50 @@ _SUFFIXES = {
     ".zlib": "zlib",
     ".zz": "zlib",
 }
-_SIGNATURES = {
-    b"\x1f\x8b": "gzip",
-    b"BZh": "bz2",
-    b"\xfd7zX": "xz",
-    b"(\xb5/\xfd": "zstd",
-    b"x\x9c": "zlib",
+_COMPRESSIONS = {
+    "gzip": rb"\x1f\x8b",
+    "bz2": rb"BZh\d1AY&",
+    "xz": rb"\xfd7zX",
+    "zstd": rb"\(\xb5/\xfd",
+    "zlib": rb"x\x9c",
+}
+# How files of other kinds start, and what to do about them.
+_ADVICE = {
+    **{
+        start: f"it looks compressed: pass compression={name!r}"
+        for name, start in _COMPRESSIONS.items()
+    },
+    rb"PK\x03\x04": "it looks like a spreadsheet or a zip archive: export it as text, or "
+    "pass 'zip://*::' followed by its URL",
+    rb"PAR1\x15": "it looks like Parquet: use read_parquet",
 }
 
 
-def check_compression(compression: str | None) -> str | None:
-    """Return the name in lower case, since TensorFlow's users know "GZIP" and "ZLIB"."""
-    if compression is None:
-        return None
-    check_choice("compression", str(compression).lower(), ["infer", *_SIGNATURES.values()])
-    return compression.lower()
+@dataclasses.dataclass(kw_only=True)
+class StreamFormat(Format):
+    """A format whose records follow each other in a stream of bytes."""
 
+    compression: str | None = "infer"
+    max_record_bytes: int = dataclasses.field(default=64 << 20, compare=False)
 
-def compression_of(file: File, compression: str | None) -> str | None:
-    if compression == "infer":
-        return _SUFFIXES.get(os.path.splitext(file.name)[1].lower())
-    return compression
+    def __post_init__(self) -> None:
+        self.max_record_bytes = check_count("max_record_bytes", self.max_record_bytes)
+        if self.compression is not None:
+            self.compression = str(self.compression).lower()  # TensorFlow's users write "GZIP"
+            check_choice("compression", self.compression, ["infer", *_COMPRESSIONS])
+
+    def compression_of(self, file: File) -> str | None:
+        if self.compression == "infer":
+            return _SUFFIXES.get(os.path.splitext(file.name)[1].lower())
+        return self.compression
+
+    @contextlib.contextmanager
+    def open(self, file: File) -> Iterator["Stream"]:
+        compression = self.compression_of(file)
+        if compression and not file.size:  # Python's gzip alone would take it for an empty archive
+            raise DataLossError(f"{file.name}, offset 0: the {compression} data is cut short")
+        with file.open() as raw, _decompressed(raw, compression) as stream:
+            yield Stream(file.name, stream, compression)
 
 
 @dataclasses.dataclass
@@ -89,20 +114,12 @@ class Stream:
             yield b"".join(pieces)
 
     def head(self) -> bytes:
-        return next(self.chunks(0, 4), b"")
+        return next(self.chunks(0, 8), b"")
 
 
-@contextlib.contextmanager
-def open_stream(file: File, compression: str | None) -> Iterator[Stream]:
-    compression = compression_of(file, compression)
-    with file.open() as raw, _decompressed(raw, compression) as stream:
-        yield Stream(file.name, stream, compression)
-
-
-def compression_hint(head: bytes) -> str:
-    """Return advice for an error message if `head` is how a compressed file starts."""
-    names = [name for signature, name in _SIGNATURES.items() if head.startswith(signature)]
-    return f"it looks compressed: pass compression={names[0]!r}" if names else ""
+def advice_on(head: bytes) -> str:
+    """Return advice for an error message if `head` is how a known kind of binary file starts."""
+    return next((advice for start, advice in _ADVICE.items() if re.match(start, head)), "")
 
 
 def _decompressed(raw: IO[bytes], compression: str | None) -> Any:

@@ -7,9 +7,8 @@ import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from aiorun.arguments import check_count
-from aiorun.data.formats.reader import MAX_RECORD_BYTES, Mark, too_large
-from aiorun.data.formats.streams import CHUNK_BYTES, Stream, check_compression, compression_hint
+from aiorun.data.formats.reader import Mark, too_large
+from aiorun.data.formats.streams import CHUNK_BYTES, Stream, StreamFormat, advice_on
 from aiorun.errors import DataLossError, InvalidArgumentError
 
 # Stands for bytes that do not decode, so that they cost their own line and no other.
@@ -20,23 +19,19 @@ _BYTE_ORDER_MARKS = {
     "\ufeff".encode(name): name
     for name in ("utf-8", "utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")
 }
-_UNMARKED = {"utf-8-sig": "utf-8", "utf-16": "utf-16-le", "utf-32": "utf-32-le"}
 
 
 @dataclasses.dataclass(kw_only=True)
-class TextOptions:
+class TextFormat(StreamFormat):
     encoding: str = "utf-8"
-    compression: str | None = "infer"
-    max_record_bytes: int = dataclasses.field(default=MAX_RECORD_BYTES, compare=False)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         try:
             "".encode(self.encoding)
         except LookupError:
             raise InvalidArgumentError(f"{self.encoding!r} is not a text encoding") from None
-        self.encoding = codecs.lookup(self.encoding).name
-        self.compression = check_compression(self.compression)
-        self.max_record_bytes = check_count("max_record_bytes", self.max_record_bytes)
+        self.encoding = codecs.lookup(self.encoding).name.removesuffix("-sig")
 
 
 class Lines(NamedTuple):
@@ -51,19 +46,20 @@ class Lines(NamedTuple):
 class Text:
     """An open text file. LF, CRLF and CR each end a line, as they do for `open`."""
 
-    def __init__(self, stream: Stream, options: TextOptions) -> None:
+    def __init__(self, stream: Stream, options: TextFormat) -> None:
         self.stream, self.limit = stream, options.max_record_bytes
         head = stream.head()
         bom = next(filter(head.startswith, _BYTE_ORDER_MARKS), b"")
-        self.encoding = _BYTE_ORDER_MARKS.get(bom) or _UNMARKED.get(
-            options.encoding, options.encoding
-        )
+        self.encoding = _BYTE_ORDER_MARKS.get(bom, options.encoding)
         self.lf, self.cr = "\n".encode(self.encoding), "\r".encode(self.encoding)
         self.start, self.stop, self.whole = len(bom), sys.maxsize, True
-        hint = "" if head.isascii() else compression_hint(head)
-        if hint or (b"\0" in head and len(self.lf) == 1):
-            hint = hint or "if it is text, pass its encoding, such as encoding='utf-16-le'"
-            raise DataLossError(f"{self.where(1)}: this is not {self.encoding} text; {hint}")
+        advice = advice_on(head)
+        if not advice and b"\0" in head[:4] and len(self.lf) == 1:
+            advice = "if it is text, pass its encoding, such as encoding='utf-16-le'"
+        if head and self.encoding in ("utf-16", "utf-32"):
+            advice = f"it has no byte-order mark: pass encoding='{self.encoding}-le', or -be"
+        if advice:
+            raise DataLossError(f"{self.where(1)}: this is not {self.encoding} text; {advice}")
 
     def narrow(self, start: int, stop: int) -> None:
         """Keep to a range of bytes, with both of its ends moved on to the next line's start."""
@@ -78,6 +74,8 @@ class Text:
                 raise too_large(self.where(line + 1), "the line", self.limit)
             text = data.decode(self.encoding, "aiorun.mark")
             lines = _split(text, keep_ends)
+            if "\ufeff" in text:  # files that were joined keep their byte-order marks
+                lines = [each.lstrip("\ufeff") for each in lines]
             yield Lines(Mark(offset, line), len(data), lines, UNDECODABLE in text)
             offset, line = offset + len(data), line + len(lines)
 

@@ -1,36 +1,23 @@
 """TFRecord: byte strings, each framed by its length and two checksums."""
 
-import dataclasses
 import functools
 import struct
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
-from aiorun.arguments import check_count
 from aiorun.data.formats.extras import need
 from aiorun.data.formats.listing import File
-from aiorun.data.formats.reader import MAX_RECORD_BYTES, Mark, Part, Piece, too_large
-from aiorun.data.formats.streams import Stream, check_compression, compression_hint, open_stream
+from aiorun.data.formats.reader import Mark, Part, Piece, too_large
+from aiorun.data.formats.streams import Stream, StreamFormat, advice_on
 from aiorun.errors import DataLossError
 
 _HEADER = struct.Struct("<QI")  # the length and its checksum
 _FOOTER = struct.Struct("<I")  # the data's checksum
 
 
-@dataclasses.dataclass(kw_only=True)
-class TFRecordFormat:
-    compression: str | None = "infer"
-    max_record_bytes: int = dataclasses.field(default=MAX_RECORD_BYTES, compare=False)
-
-    def __post_init__(self) -> None:
-        self.compression = check_compression(self.compression)
-        self.max_record_bytes = check_count("max_record_bytes", self.max_record_bytes)
-
-    def can_split(self, file: File) -> bool:
-        return False
-
+class TFRecordFormat(StreamFormat):
     def read(self, file: File, mark: Mark, part: Part) -> Generator[Piece, None, None]:
-        with open_stream(file, self.compression) as stream:
+        with self.open(file) as stream:
             yield from self._pieces(stream, mark.offset)
 
     def _pieces(self, stream: Stream, offset: int) -> Iterator[Piece]:
@@ -71,7 +58,7 @@ class TFRecordFormat:
         where = f"{stream.name}, offset {offset}"
         if length is not None:
             return too_large(where, "the record", self.max_record_bytes)
-        hint = "" if offset else f"; {compression_hint(header) or 'it may not be a TFRecord file'}"
+        hint = "" if offset else f"; {advice_on(header) or 'it may not be a TFRecord file'}"
         return DataLossError(f"{where}: the checksum of the record's length does not match{hint}")
 
 

@@ -129,6 +129,19 @@ class Node:
         """Return this step with its functions examined, and their captures fixed, as of now."""
         return self
 
+    def for_one_pass(self) -> "Node":
+        """Return this step with its own view of the files, to be taken when first needed."""
+        return self
+
+    def share(self, count: int, index: int) -> "Node | None":
+        """Return one of `count` shares of this source, if it can avoid reading the others."""
+        return None
+
+    @property
+    def is_share(self) -> bool:
+        """Whether `share` made it, so that its elements are not every `count`-th."""
+        return False
+
     def reindexed(self, reorder: Callable[["Node"], "Node"]) -> "Node | None":
         """Return this pipeline with `reorder` applied to its source, if that has random access."""
         return None

@@ -172,7 +172,7 @@ class FlatMapStage(UnbatchStage):
         after, depth, run = self.input.position, self.node.depth, self.context.run
         await move_to(THREAD)
         try:
-            inner = self.node.as_node(result).rewritten(lambda node: node.bound())
+            inner = self.node.as_node(result).rewritten(lambda node: node.for_one_pass().bound())
         except Exception as error:
             return self.fail(error, after)
         if "seeds" in saved:

@@ -1,10 +1,9 @@
 """Random-access sources, and the shuffles and slices of them that are computed, not buffered."""
 
-import glob
 import hashlib
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -15,11 +14,11 @@ import numpy as np
 from aiorun.data.chunk import CHUNK_BYTES, MAX_CHUNK, Chunk, State
 from aiorun.data.columns import Columns
 from aiorun.data.elements import size_of
+from aiorun.data.formats.listing import Listing
 from aiorun.data.places import THREAD, move_to
 from aiorun.data.randomness import Seed, permute
 from aiorun.data.run import Context
 from aiorun.data.stages.base import Cardinality, Node, Source, Stage, is_count
-from aiorun.errors import InvalidArgumentError
 
 Indices = range | np.ndarray
 
@@ -137,32 +136,6 @@ class CounterStage(Source):
         self._next += MAX_CHUNK
 
 
-class Listing:
-    """The files that match some patterns. They are listed once, when first needed."""
-
-    def __init__(self, patterns: list[str]) -> None:
-        self._patterns = patterns
-        for pattern in patterns:
-            if next(_matches(pattern), None) is None:
-                raise InvalidArgumentError(
-                    f"no file matches {pattern!r}: check the path (the current folder is "
-                    f"{os.getcwd()}), and write **/ to look in subfolders"
-                )
-
-    @cached_property
-    def paths(self) -> list[str]:
-        found = [path for pattern in self._patterns for path in sorted(_matches(pattern))]
-        return list(dict.fromkeys(found))
-
-
-def _matches(pattern: str) -> Iterator[str]:
-    if os.path.isdir(pattern):
-        pattern = os.path.join(glob.escape(pattern), "**")
-    elif os.path.isfile(pattern):
-        pattern = glob.escape(pattern)
-    return filter(os.path.isfile, glob.iglob(pattern, recursive=True))
-
-
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Files(RandomAccess):
     listing: Listing
@@ -171,6 +144,8 @@ class Files(RandomAccess):
         return "list_files()"
 
     def contents(self) -> Any:
+        if any("://" in pattern for pattern in self.listing.patterns):
+            return [(file.name, file.size, file.version) for file in self.listing.anew().files]
         return [Path(path) for path in self.listing.paths]
 
     def identify(self) -> str:

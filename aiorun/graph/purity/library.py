@@ -205,6 +205,7 @@ MODULES: dict[str, dict[str, Rule]] = {
     },
     "bisect": rules("bisect_left bisect_right", Gives.ATOM, calls=("key",)),
     "aiorun.cancellation": rules("check_cancelled", Gives.ATOM),
+    "aiorun.data.formats.example": rules("parse_example", Gives.NEW),
 }
 
 # With object arrays, these ufuncs return one of their operands' elements.

@@ -38,6 +38,12 @@ def test_dialects_read_alike_and_values_stay_strings(write, text):
         ("1;2\n", {"names": ["a", "b"]}, [{"a": "1", "b": "2"}]),
         ("Sales, 2024\n\na;b\n1;2\n", {"skip_lines": 1}, [{"a": "1", "b": "2"}]),
         ("a,b\n,\n\n", {"skip_blank": False}, [{"a": "", "b": ""}]),
+        (
+            ",\n1,2\n",
+            {"names": ["a", "b"], "skip_blank": False},
+            [{"a": "", "b": ""}, {"a": "1", "b": "2"}],
+        ),
+        ("sep=;\n\n1;2\n", {"names": ["a", "b"]}, [{"a": "1", "b": "2"}]),
         ("a\n\n1\n", {"skip_blank": False}, [{"a": ""}, {"a": "1"}]),
         ('"a\n}",b\n1,2\n', {}, [{"a\n}": "1", "b": "2"}]),
     ],
@@ -82,6 +88,15 @@ async def test_a_bad_row_is_an_error_in_its_place(write, assert_resumes, row, ca
     first, error, last = await assert_resumes(Dataset.read_csv(path, types={"a": int}))
     assert (first, last) == ({"a": 0, "b": "x\ny"}, {"a": 9, "b": "z"})
     assert f"{path}, line 5: {cause}" in error
+
+
+async def test_a_later_file_that_lacks_the_header_is_not_misread(write, tmp_path, assert_resumes):
+    for name, text in enumerate(["", "a,b\n1,2\n", "b,c\n3,4\n", "5,6\n7,8\n"]):
+        write(text, f"{name}.csv")
+    *rows, error = await assert_resumes(Dataset.read_csv(tmp_path))
+    assert rows == [{"a": "1", "b": "2"}, {"b": "3", "c": "4"}]
+    assert "3.csv, line 1: the columns ['5', '6'] include none of" in error
+    assert await assert_resumes(Dataset.read_csv(tmp_path).shard(4, 3)) == [error]
 
 
 def test_types(write):

@@ -7,6 +7,7 @@ import random
 import shutil
 import sys
 import threading
+import zipfile
 import zlib
 
 import pytest
@@ -48,11 +49,12 @@ def test_relative_paths_are_fixed_when_the_dataset_is_made(write, tmp_path, monk
 
 
 def test_paths_that_give_no_file(tmp_path, write):
-    with pytest.raises(FileNotFoundError, match=r"No file matches.*\*\.csv"):
+    with pytest.raises(InvalidArgumentError, match=r"no file matches.*\*\.csv"):
         list(Dataset.read_lines(tmp_path / "*.csv"))
-    with pytest.raises(FileNotFoundError, match="absent"):
+    with pytest.raises(InvalidArgumentError, match="absent"):
         next(iter(Dataset.read_lines([write("a"), tmp_path / "absent"])))
-    with pytest.raises(IsADirectoryError, match="pass a glob"):
+    (tmp_path / "broken.link").symlink_to("nowhere")
+    with pytest.raises(FileNotFoundError, match=r"broken\.link"):
         list(Dataset.read_lines(tmp_path))
     with pytest.raises(InvalidArgumentError, match="pipe or device"):
         list(Dataset.read_lines(os.devnull))
@@ -69,7 +71,7 @@ async def test_compressed_files_resume_and_never_end_early(write, entries, asser
     data = COMPRESS[suffix]("\n".join(lines).encode())
     dataset = Dataset.read_lines(write(data, f"data{suffix}"), max_record_bytes=100)
     assert await assert_resumes(dataset, step=9) == lines
-    for broken in data[: len(data) // 2], data[:-1], data[:-5] + bytes(5), b"plain text":
+    for broken in data[: len(data) // 2], data[:-1], data[:-5] + bytes(5), b"plain text", b"":
         write(broken, f"data{suffix}")
         *found, error = await entries(dataset)
         assert error.startswith("DataLossError: ")
@@ -79,10 +81,94 @@ async def test_compressed_files_resume_and_never_end_early(write, entries, asser
 
 def test_compression_that_the_name_hides(write):
     pytest.importorskip("fsspec")
-    path = write(gzip.compress(b"a\n"))
-    with pytest.raises(DataLossError, match="pass compression='gzip'"):
-        list(Dataset.read_lines(path))
-    assert list(Dataset.read_lines(path, compression="gzip")) == ["a"]
+    for name, compress in ("gzip", gzip.compress), ("bz2", bz2.compress):
+        path = write(compress(b"a\n"))
+        with pytest.raises(DataLossError, match=f"pass compression='{name}'"):
+            list(Dataset.read_lines(path, encoding="latin-1"))
+        assert list(Dataset.read_lines(path, compression=name)) == ["a"]
+    assert list(Dataset.read_lines(write("BZh9 is text"))) == ["BZh9 is text"]
+
+
+def test_a_zip_archive_is_refused_with_advice_that_works(tmp_path):
+    pytest.importorskip("fsspec")
+    with zipfile.ZipFile(path := tmp_path / "rows.zip", "w") as archive:
+        archive.writestr("rows.csv", "a\n1\n")
+    with pytest.raises(DataLossError, match=r"spreadsheet or a zip archive.*'zip://\*::'"):
+        list(Dataset.read_csv(path))
+    url = f"zip://*::{path.as_uri()}"
+    assert list(Dataset.read_csv(url)) == [{"a": "1"}]
+    assert list(Dataset.list_files(url).flat_map(Dataset.read_csv)) == [{"a": "1"}]
+
+
+def test_readers_and_list_files_find_the_same_files(write, tmp_path):
+    (tmp_path / "sub").mkdir()
+    a, b, c = [
+        str(write(str(tmp_path / name), name)) for name in ("a.txt", "b[1].log", "sub/c.txt")
+    ]
+    for patterns, expected in [
+        (tmp_path, [a, b, c]),
+        (b, [b]),
+        ([tmp_path / "**/*.txt", tmp_path / "*"], [a, c, b]),
+        ([c, a, c], [c, a, c]),
+    ]:
+        assert list(Dataset.list_files(patterns)) == list(Dataset.read_lines(patterns)) == expected
+
+
+def test_each_pass_lists_the_files_again(write, tmp_path):
+    write("a", "1.txt")
+    direct = Dataset.read_lines(tmp_path)
+    inner = Dataset.range(1).flat_map(lambda _: direct)
+    assert list(direct) == list(inner) == ["a"]
+    write("b", "2.txt")
+    assert list(direct) == list(inner) == ["a", "b"]
+
+
+def test_a_shard_does_not_read_the_other_shares(write):
+    paths = [write("a\n1\n2\n", "1.csv"), write(b"not gzip", "2.csv.gz")]
+    assert list(Dataset.read_csv(paths).shard(2, 0)) == [{"a": "1"}, {"a": "2"}]
+    halves = Dataset.read_lines(write(b"a\nb\n\xff\n"))
+    assert list(halves.shard(2, 0)) == ["a", "b"]
+
+
+def test_shards_of_shards_and_even_shards(write):
+    numbers = Dataset.read_jsonl(write("".join(f"{n}\n" for n in range(101))))
+    parts = [numbers.shard(2, node).shard(3, rank) for node in range(2) for rank in range(3)]
+    assert sorted(n for part in parts for n in part) == list(range(101))
+    assert list(numbers.shard(4, 1, even=True)) == list(range(1, 100, 4))
+
+
+def test_shards_that_would_not_line_up_cannot_be_zipped(write):
+    left = Dataset.read_lines(write("a long line\nb\nc\nd\n", "left"))
+    right = Dataset.read_lines(write("1\n2\n3\n4\n", "right"))
+    for other in right, Dataset.range(4):
+        with pytest.raises(InvalidArgumentError, match="zip first"):
+            Dataset.zip(left.shard(2, 1).map(str.upper), other.shard(2, 1))
+    assert list(Dataset.zip(left, right).shard(2, 1)) == [("b", "2"), ("d", "4")]
+    share = right.shard(2, 1)
+    assert list(Dataset.zip(share, share.map(int))) == [("4", 4)]
+
+
+async def test_a_file_that_interleave_was_reading_is_refused_once_it_changes(write, entries):
+    dataset = Dataset.list_files(write("a\nb\nc\n")).interleave(Dataset.read_lines)
+    async with dataset.iterator() as iterator:
+        await iterator.get_next()
+        state = await iterator.save()
+    write("x\ny\n")
+    with pytest.raises(InvalidArgumentError, match="data has changed"):
+        await entries(dataset, state)
+
+
+@pytest.mark.parametrize("workers", [1, 2, 5])
+def test_101_ids_in_3_files_appear_once_in_4_shards(write, tmp_path, workers):
+    for i, ids in enumerate([range(40), range(40, 70), range(70, 101)]):
+        write("".join(f"{n}\n" for n in ids), f"{i}.jsonl")
+    files = Dataset.list_files(tmp_path)
+    for dataset in (
+        Dataset.read_jsonl(tmp_path),
+        files.interleave(Dataset.read_jsonl, cycle_length=5, concurrency=workers),
+    ):
+        shards = [dataset.shard(4, index).map(int, concurrency=workers) for index in range(4)]
+        assert sorted(n for shard in shards for n in shard) == list(range(101))
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 4, 5])
@@ -92,7 +178,7 @@ async def test_shards_hold_each_record_once(write, tmp_path, assert_resumes, kin
         write("id\n" * (kind == "csv") + "".join(f"{n}\n" for n in ids), f"{i}.part")
     found = []
     for index in range(count):
-        shard = getattr(Dataset, f"read_{kind}")(tmp_path / "*.part", shard=(count, index))
+        shard = getattr(Dataset, f"read_{kind}")(tmp_path / "*.part").shard(count, index)
         records = await assert_resumes(shard, step=17)
         assert len(records) > 101 / count / 2
         found += [int(record["id"]) if kind == "csv" else record for record in records]
@@ -101,7 +187,7 @@ async def test_shards_hold_each_record_once(write, tmp_path, assert_resumes, kin
 
 async def test_a_bad_record_goes_to_one_shard(write, assert_resumes):
     path = write("a,b\n0,0\n1\n2,2\n3,3\n")
-    even, odd = [await assert_resumes(Dataset.read_csv(path, shard=(2, i))) for i in range(2)]
+    even, odd = [await assert_resumes(Dataset.read_csv(path).shard(2, i)) for i in range(2)]
     assert [row["a"] for row in (*even, odd[1])] == ["0", "2", "3"]
     assert "line 3" in odd[0]
 
@@ -111,13 +197,15 @@ async def test_a_state_is_refused_once_the_files_change(write, tmp_path, entries
     dataset = Dataset.read_lines(tmp_path / "*.txt")
     async with dataset.iterator() as iterator:
         await iterator.get_next()
-        state = await iterator.save()
         added = write("c\n", "2.txt")
+        state = await iterator.save()
         with pytest.raises(InvalidArgumentError, match="names, sizes and times"):
             await iterator.restore(state)
         assert await iterator.get_next() == "b"
     added.unlink()
     assert await entries(dataset, state) == ["b"]
+    with pytest.raises(InvalidArgumentError, match=r"shard\(2, 0\)"):
+        await entries(dataset.shard(2, 0), state)
     with pytest.raises(InvalidArgumentError, match="skip_blank=False"):
         await entries(Dataset.read_lines(path, skip_blank=False), state)
     (tmp_path / "moved").mkdir()
@@ -145,8 +233,9 @@ async def test_a_lost_file_is_not_an_error_to_ignore_and_loses_nothing(write, tm
         with pytest.raises(FileNotFoundError, match=r"2\.txt"):
             async for _ in iterator:
                 count += 1
-        (tmp_path / "away").rename(paths[1])
-        rest = await entries(dataset, await iterator.save())
+        state = await iterator.save()
+    (tmp_path / "away").rename(paths[1])
+    rest = await entries(dataset, state)
     assert (count + len(rest), rest[-1]) == (5001, "last")
 
 
@@ -183,4 +272,4 @@ async def test_a_file_that_is_cut_while_it_is_read_does_not_end_quietly(write):
 def test_a_missing_library_names_its_extra(write, monkeypatch, module, read, name, extra):
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(ImportError, match=rf'pip install "aiorun-dataflow\[{extra}\]"'):
-        list(getattr(Dataset, read)(write("", name)))
+        list(getattr(Dataset, read)(write("x", name)))

@@ -40,7 +40,7 @@ async def test_lines_match_pythons_wherever_chunks_and_shards_are_cut(write, ent
             "skip_blank": False,
             "max_record_bytes": rng.randint(12, 30),
         }
-        shards = [Dataset.read_lines(path, shard=(count, i), **options) for i in range(count)]
+        shards = [Dataset.read_lines(path, **options).shard(count, i) for i in range(count)]
         assert [line for shard in shards for line in await entries(shard)] == expected
 
 
@@ -55,6 +55,16 @@ async def test_bad_bytes_cost_only_their_line(write, assert_resumes):
 def test_utf16_without_a_mark_is_not_misread(write):
     with pytest.raises(DataLossError, match=r"line 1: .*encoding='utf-16-le'"):
         list(Dataset.read_lines(write("ab\n".encode("utf-16-le"))))
+    with pytest.raises(DataLossError, match="no byte-order mark"):
+        list(Dataset.read_csv(write("a\n1\n".encode("utf-16-be")), encoding="utf-16"))
+    assert list(Dataset.read_lines(write(""), encoding="utf-16")) == []
+
+
+def test_files_that_were_joined_with_their_byte_order_marks(write):
+    assert list(Dataset.read_jsonl(write("\ufeff1\n\ufeff2\n"))) == [1, 2]
+    assert list(Dataset.read_csv(write("\ufeff\ufeffa\n1\n"))) == [{"a": "1"}]
+    with pytest.raises(DataLossError, match="line 3: the header appears again"):
+        list(Dataset.read_csv(write('\ufeff"a",b\n1,2\n' * 2)))
 
 
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
@@ -94,7 +104,7 @@ async def test_resume_across_blocks_keeps_line_numbers(write, assert_resumes):
 
 @pytest.mark.parametrize(
     "options",
-    [{"encoding": "hex"}, {"compression": "rar"}, {"max_record_bytes": 0}, {"shard": (2, 2)}],
+    [{"encoding": "hex"}, {"compression": "rar"}, {"max_record_bytes": 0}],
 )
 def test_bad_options_are_refused_where_they_are_passed(options):
     with pytest.raises(InvalidArgumentError):

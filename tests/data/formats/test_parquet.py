@@ -1,3 +1,6 @@
+import datetime
+
+import numpy as np
 import pytest
 
 from aiorun import DataLossError, Dataset
@@ -28,7 +31,7 @@ async def test_rows_read_and_resume(path, assert_resumes):
 
 async def test_resume_deep_inside_one_row_group(path, assert_resumes):
     pq.write_table(pa.table({"id": range(5000)}), path)
-    rows = await assert_resumes(Dataset.read_parquet(path, shard=(2, 1)), step=1100)
+    rows = await assert_resumes(Dataset.read_parquet(path).shard(2, 1), step=1100)
     assert rows == [{"id": i} for i in range(2500, 5000)]
 
 
@@ -40,10 +43,10 @@ def test_only_the_chosen_columns_are_read_in_their_order(path):
 
 async def test_a_corrupt_page_is_an_error_only_to_the_shard_that_needs_it(path, entries):
     damage(path, group=1)
-    *rows, error = await entries(Dataset.read_parquet(path, shard=(2, 0)))
+    *rows, error = await entries(Dataset.read_parquet(path).shard(2, 0))
     assert rows == ROWS[:5]
     assert f"{path}, from row 6: cannot read this as Parquet" in error
-    assert await entries(Dataset.read_parquet(path, shard=(2, 1))) == ROWS[10:]
+    assert await entries(Dataset.read_parquet(path).shard(2, 1)) == ROWS[10:]
 
 
 def test_broken_files_and_columns(path):
@@ -55,3 +58,17 @@ def test_broken_files_and_columns(path):
     pq.write_table(pa.table([[1], [2]], names=["a", "a"]), path)
     with pytest.raises(DataLossError, match="more than one column is named 'a'"):
         list(Dataset.read_parquet(path))
+
+
+def test_nanoseconds_are_kept(path):
+    times = pa.array([1_700_000_000_123_456_789, None], pa.timestamp("ns", "UTC"))
+    pq.write_table(pa.table({"at": times}), path)
+    first, missing = [row["at"] for row in Dataset.read_parquet(path)]
+    assert first == np.datetime64("2023-11-14T22:13:20.123456789")
+    assert np.isnat(missing)
+
+
+def test_sparks_timestamps_reach_past_the_range_of_nanoseconds(path):
+    rows = [{"until": datetime.datetime(9999, 12, 31)}]
+    pq.write_table(pa.Table.from_pylist(rows), path, use_deprecated_int96_timestamps=True)
+    assert list(Dataset.read_parquet(path)) == rows

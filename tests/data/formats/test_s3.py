@@ -3,7 +3,7 @@ import io
 
 import pytest
 
-from aiorun import Dataset, InvalidArgumentError
+from aiorun import Dataset, InvalidArgumentError, Iterator
 
 s3fs = pytest.importorskip("s3fs")
 moto_server = pytest.importorskip("moto.server")
@@ -38,10 +38,18 @@ async def test_a_glob_of_objects_resumes_until_one_changes(s3, options, entries)
     assert await entries(dataset, state) == [4]
     assert b"dummy" not in state
     s3.pipe("bucket/1.jsonl", b"5\n6\n")
-    with pytest.raises(InvalidArgumentError, match="changed"):
-        await entries(dataset, state)
-    with pytest.raises(FileNotFoundError, match=r"s3://bucket/\*\.csv"):
+    with pytest.raises(InvalidArgumentError, match="names, sizes and times"):
+        await Iterator().initialize(dataset, state=state)
+    with pytest.raises(InvalidArgumentError, match=r"s3://bucket/\*\.csv"):
         await Dataset.read_csv("s3://bucket/*.csv", storage_options=options).to_list()
+
+
+def test_list_files_gives_urls_that_the_readers_take(s3, options):
+    s3.pipe({"bucket/logs/b": b"2\n", "bucket/logs/deep/a": b"1\n"})
+    for pattern in "s3://bucket/logs/", "s3://bucket/logs/**":
+        urls = Dataset.list_files(pattern, storage_options=options)
+        assert list(urls) == ["s3://bucket/logs/b", "s3://bucket/logs/deep/a"]
+    assert list(Dataset.read_jsonl(urls, storage_options=options)) == [2, 1]
 
 
 def test_parquet(s3, options):

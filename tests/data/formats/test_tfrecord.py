@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from aiorun import DataLossError, Dataset, parse_example
+from aiorun.graph.purity import prove
 
 pytest.importorskip("google_crc32c")
 pytest.importorskip("google.protobuf")
@@ -81,3 +82,9 @@ def test_unpacked_numbers_and_empty_examples():
 def test_other_messages_are_refused(record):
     with pytest.raises(DataLossError, match=r"not a tf\.train\.Example"):
         parse_example(record)
+
+
+def test_parsing_needs_no_declaration_of_purity():
+    for parse in parse_example, lambda record: parse_example(record)["a"] * 2:
+        proof = prove(parse)
+        assert (proof.pure, proof.process_safe, proof.mutates) == (True, True, False)
