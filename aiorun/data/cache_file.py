@@ -70,7 +70,7 @@ class _FileShelf:
             )
         with contextlib.suppress(DataLossError):  # then it is as good as stale
             header = self._read_value(self._read_frame()[0])
-            if is_tuple(header, 2) and header[0] == self._label and is_tuple(header[1], 3):
+            if is_tuple(header, 2) and header[0] == self._label and is_tuple(header[1], 2):
                 return Origin(*header[1])
         return None
 

@@ -85,7 +85,7 @@ DIFFERENT = [
     (Dataset.range(3).map(lambda x: x + 1), Dataset.range(3).map(lambda x: x - 1)),
     (scaled(2), scaled(3)),
     tuple(Dataset.range(3).map(functools.partial(operator.add, n)) for n in (1, 2)),
-    tuple(Dataset.range(9).shuffle(seed=seed) for seed in (1, 2)),
+    tuple(Dataset.range(9).shuffle(seed=seed, reshuffle=False) for seed in (1, 2)),
     tuple(Dataset.range(3).scan(lambda s, x: (s, s), start) for start in (1, 2)),
     (Dataset.range(2).interleave(lambda x: [x]), Dataset.range(2).interleave(lambda x: [x, x])),
     tuple(RAGGED.padded_batch(2, padding_values=value) for value in (0, 9)),
@@ -213,10 +213,11 @@ async def test_a_pass_resumes_whether_it_was_writing_or_reading(path, where):
         if where == "deleted":
             path.unlink(missing_ok=True)
         shuffled = Dataset.range(6).shuffle().map(Counted())
-        return (shuffled.cache() if where == "memory" else shuffled.cache(path, key="a")).repeat(3)
+        cached = shuffled.cache() if where == "memory" else shuffled.cache(path, key="a")
+        return cached.batch(4).repeat(3)
 
     seen = await assert_resumes(make)
-    assert seen == seen[:6] * 3
+    assert seen == seen[:2] * 3
 
 
 async def test_a_cache_in_another_order_is_not_taken_for_the_saved_one():

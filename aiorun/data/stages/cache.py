@@ -22,7 +22,6 @@ _FEW = 16  # too few to be worth leaving the loop for
 class Origin(NamedTuple):
     """What it takes to make a pass again. `luck` is not 0 if timing decided its order."""
 
-    epoch: int
     seeds: list[int]
     luck: int
 
@@ -95,10 +94,10 @@ class Cache(Node):
         return f"cache({self.store.describe()})"
 
     def accepts(self, saved: Any) -> bool:
-        if not is_tuple(saved, 5):
+        if not is_tuple(saved, 4):
             return False
-        epoch, seeds, luck, given, computing = saved
-        counts = all(map(is_count, (epoch, luck, given)))
+        seeds, luck, given, computing = saved
+        counts = is_count(luck) and is_count(given)
         return counts and are_seeds_of(self.input, seeds) and type(computing) is bool
 
     def open(self, context: Context, state: State) -> Stage:
@@ -143,10 +142,10 @@ class CacheStage(Stage):
     def _open(self) -> Stage:
         node, saved = self.node, self._state.get(self.node.depth)
         if saved is not None and saved[-1]:
-            self._origin, self._given = Origin(*saved[:3]), saved[3]
+            self._origin, self._given = Origin(*saved[:2]), saved[2]
             return self._compute(self._state)
-        found, given = self._shelf.look(), saved[3] if saved else 0
-        self._origin = Origin(*saved[:3]) if saved else found or self._new_origin()
+        found, given = self._shelf.look(), saved[2] if saved else 0
+        self._origin = Origin(*saved[:2]) if saved else found or self._new_origin()
         if self._origin == found:
             self._given = given
             return _Kept(node, self.context, self._shelf.read(given))
@@ -163,12 +162,13 @@ class CacheStage(Stage):
     def _new_origin(self) -> Origin:
         by_timing = any(map(_depends_on_timing, self.node.walk()))
         luck = 1 + secrets.randbits(61) if by_timing else 0
-        return Origin(self.context.epoch, unseeded_values(self.node.input), luck)
+        return Origin(unseeded_values(self.node.input), luck)
 
     def _compute(self, state: State) -> Stage:
         self._computing = True
         source = reseeded(self.node.input, self._origin.seeds)
-        return source.start(self.context.child(epoch=self._origin.epoch), state)
+        # Always the first epoch, so that the order does not depend on which pass filled the cache.
+        return source.start(self.context.child(epoch=0), state)
 
     async def _pass_on(self, chunk: Chunk | None) -> None:
         before, depth = self._given, self.node.depth

@@ -1,0 +1,438 @@
+"""Iterators as resources: sharing, binding, handles and closing."""
+
+import asyncio
+import gc
+import itertools
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import anyio
+import psutil
+import pytest
+
+import aiorun
+from aiorun import (
+    DataLossError,
+    Dataset,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    Iterator,
+    NotFoundError,
+    OutOfRangeError,
+    Runtime,
+)
+from tests.data.helpers import outcomes, read
+from tests.waiting import until
+
+
+class Gated:
+    """A source of 0, 1, 2 and so on that gives one number for each permit."""
+
+    def __init__(self):
+        self.permits = asyncio.Semaphore(0)
+        self.asked, self.closed = asyncio.Event(), asyncio.Event()
+        self.dataset = Dataset.from_generator(self.numbers, replay=True)
+
+    async def numbers(self):
+        try:
+            for x in itertools.count():
+                self.asked.set()
+                await self.permits.acquire()
+                yield x
+        finally:
+            self.closed.set()
+
+    def allow(self, count):
+        for _ in range(count):
+            self.permits.release()
+
+
+def endless(closed):
+    def numbers():
+        try:
+            yield from itertools.count()
+        finally:
+            closed.set()
+
+    return Dataset.from_generator(numbers)
+
+
+@pytest.fixture
+def no_gc():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+SHARED = {
+    "range": lambda: Dataset.range(600),
+    "pure": lambda: Dataset.range(-1, 599).map(lambda x: x + 1),
+    "generator": lambda: Dataset.from_generator(lambda: (x for x in range(600))),
+    "async": lambda: Dataset.range(600).map(lambda x: asyncio.sleep(0, x), 4),
+}
+
+
+@pytest.mark.parametrize("kind", SHARED)
+async def test_tasks_and_threads_each_get_their_own_elements(kind):
+    async with SHARED[kind]().iterator() as it:
+        threads = [asyncio.to_thread(list, it) for _ in range(3)]
+        other_loop = asyncio.to_thread(lambda: asyncio.run(read(it)))
+        parts = [await read(it, 1)]
+        parts += await asyncio.gather(*threads, other_loop, read(it), read(it))
+    assert sorted(itertools.chain(*parts)) == list(range(600))
+    assert all(part == sorted(part) for part in parts)
+
+
+@pytest.mark.parametrize("kind", SHARED)
+def test_threads_share_an_iterator_with_no_loop_in_sight(kind):
+    with SHARED[kind]().iterator() as it, ThreadPoolExecutor(4) as pool:
+        assert sorted(itertools.chain(*pool.map(list, [it] * 4))) == list(range(600))
+
+
+async def test_the_end_is_reported_again_and_again():
+    it = Dataset.range(1).iterator()
+    assert await it.get_next() == 0
+    for _ in range(2):
+        with pytest.raises(OutOfRangeError):
+            await it.get_next()
+    assert next(it, "end") == "end"
+
+
+async def test_next_on_a_loop_gives_what_is_ready_and_refuses_to_wait():
+    async with Dataset.range(5).iterator() as it:
+        assert [await it.get_next(), next(it)] == [0, 1]
+    source = Gated()
+    async with source.dataset.iterator() as it:
+        for expected in range(2):
+            with pytest.raises(FailedPreconditionError, match="block the event loop"):
+                next(it)
+            source.allow(1)
+            assert await it.get_next() == expected
+
+
+async def test_a_call_that_is_cancelled_or_times_out_loses_nothing():
+    source = Gated()
+    async with source.dataset.iterator() as it:
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(it.get_next(), 0.001)
+        with anyio.move_on_after(0.001):
+            await it.get_next()
+        seen = []
+        for turns in range(40):  # cancel at each step of an element's way to its caller
+            call = asyncio.create_task(it.get_next())
+            source.allow(1)
+            for _ in range(turns % 10):
+                await asyncio.sleep(0)
+            seen.append(await it.get_next() if call.cancel() else call.result())
+        assert seen == list(range(40))
+
+
+async def test_ten_thousand_waiting_calls_leave_the_pools_free():
+    release = asyncio.Event()
+
+    async def late(_):
+        await release.wait()
+        return range(10_000)
+
+    async with Runtime(blocking_threads=1), Dataset.range(1).flat_map(late).iterator() as it:
+        calls = [asyncio.create_task(it.get_next()) for _ in range(10_000)]
+        assert await aiorun.op(on="thread")(lambda: "free")() == "free"
+        release.set()
+        assert sorted(await asyncio.gather(*calls)) == list(range(10_000))
+
+
+@pytest.mark.parametrize("first", ["blocking", "awaiting"])
+async def test_a_generator_keeps_its_thread_however_it_is_read(first):
+    threads = []
+
+    def numbers():
+        try:
+            while True:
+                yield threads.append(threading.get_ident())
+        finally:
+            threads.append(threading.get_ident())
+
+    it = Dataset.from_generator(numbers).iterator()
+    calls = [lambda: asyncio.to_thread(next, it), it.get_next]
+    for call in (calls if first == "blocking" else calls[::-1]) * 2:
+        await call()
+    await asyncio.to_thread(it.close)
+    assert threads == threads[:1] * 5
+
+
+def test_a_for_loop_closes_a_prefetched_generator_on_its_own_thread():
+    threads = set()
+
+    def numbers():
+        try:
+            while True:
+                yield threads.add(threading.get_ident())
+        finally:
+            threads.add(threading.get_ident())
+
+    next(iter(Dataset.from_generator(numbers).prefetch(1)))
+    assert len(threads) == 1
+
+
+def test_an_iterator_whose_loop_has_stopped_says_so():
+    with asyncio.Runner() as runner:
+        it = Dataset.from_generator(itertools.count, replay=True).iterator()
+        assert runner.run(it.get_next()) == 0
+        with pytest.raises(FailedPreconditionError, match="loop is not running"):
+            next(it)
+        assert runner.run(it.get_next()) == 1
+        runner.run(it.aclose())
+
+
+def test_ctrl_c_leaves_a_position_to_go_on_from():
+    interrupts = [KeyboardInterrupt()]
+
+    def work(x):
+        if x == 2 and interrupts:
+            raise interrupts.pop()
+        return x
+
+    with Dataset.range(4).map(work).iterator() as it:
+        with pytest.raises(KeyboardInterrupt):
+            list(it)
+        with pytest.raises(FailedPreconditionError, match="interrupted"):
+            next(it)
+        it.load_state_dict(it.state_dict())
+        assert list(it) == [2, 3]
+
+
+async def test_an_iterator_starts_uninitialised_and_can_be_bound_again():
+    it, closed = Iterator(), threading.Event()
+    for call in it.get_next, it.save, lambda: it.restore(b""), lambda: next(it):
+        with pytest.raises(FailedPreconditionError, match="initialize"):
+            await call()
+    await it.initialize(endless(closed))
+    assert await read(it, 2) == [0, 1]
+    with pytest.raises(TypeError, match="needs a Dataset"):
+        await it.initialize([1])
+    with pytest.raises(DataLossError):
+        await it.initialize(Dataset.range(3), state=b"junk")
+    with pytest.raises(InvalidArgumentError, match="not both"):
+        await it.initialize(Dataset.range(3), state=b"junk", epoch=1)
+    assert await read(it, 1) == [2]
+    await it.initialize(Dataset.range(7, 9))
+    assert closed.is_set()
+    assert await read(it) == [7, 8]
+    await it.aclose()
+    with pytest.raises(FailedPreconditionError, match="closed"):
+        await it.initialize(Dataset.range(3))
+
+
+async def test_waiting_calls_move_to_the_new_dataset():
+    source = Gated()
+    async with source.dataset.iterator() as it:
+        calls = [asyncio.create_task(it.get_next()), asyncio.create_task(it.get_next())]
+        await source.asked.wait()
+        calls.append(asyncio.create_task(asyncio.to_thread(next, it)))
+        await it.initialize(Dataset.range(7, 10))
+        assert sorted(await asyncio.gather(*calls)) == [7, 8, 9]
+
+
+@pytest.mark.parametrize("kind", ["sync", "async"])
+@pytest.mark.parametrize("error", [None, KeyError("no data")])
+async def test_a_factory_runs_once_for_all_its_callers(kind, error):
+    threads, release = [], threading.Event()
+
+    def blocking():
+        threads.append(threading.get_ident())
+        release.wait(30)
+        if error:
+            raise error
+        return Dataset.range(6)
+
+    async def awaiting():
+        return await asyncio.to_thread(blocking)
+
+    async with Iterator.one_shot(blocking if kind == "sync" else awaiting) as it:
+        first, *calls = [asyncio.create_task(it.get_next()) for _ in range(5)]
+        await until(lambda: threads)
+        first.cancel()
+        with pytest.raises(FailedPreconditionError, match="block the event loop"):
+            next(it)
+        calls.append(asyncio.to_thread(next, it))
+        release.set()
+        results = await asyncio.gather(*calls, return_exceptions=True)
+        results += await asyncio.gather(it.get_next(), return_exceptions=True)
+    assert results == [error] * 6 if error else sorted(results) == list(range(6))
+    assert len(threads) == 1 and threads != [threading.get_ident()]
+
+
+def test_a_factory_serves_blocking_callers_and_must_give_a_dataset():
+    with Iterator.one_shot(lambda: Dataset.range(3)) as it:
+        assert list(it) == [0, 1, 2]
+    with pytest.raises(TypeError, match="needs a Dataset, not list"):
+        next(Iterator.one_shot(list))
+    with pytest.raises(RuntimeError, match="SystemExit"):
+        next(Iterator.one_shot(sys.exit))
+    with pytest.raises(TypeError, match="must be a function"):
+        Iterator.one_shot(Dataset.range(3))
+
+
+@pytest.mark.parametrize("action", ["close", "initialize"])
+async def test_a_factory_that_is_no_longer_wanted_is_cancelled(action):
+    source = Gated()
+    it = Iterator.one_shot(lambda: anext(source.numbers()))
+    call = asyncio.create_task(it.get_next())
+    await source.asked.wait()
+    if action == "close":
+        await it.aclose()
+        with pytest.raises(FailedPreconditionError, match="closed"):
+            await call
+    else:
+        await it.initialize(Dataset.range(7, 8))
+        assert await call == 7
+    assert source.closed.is_set()
+
+
+async def test_a_handle_names_one_stream_in_one_runtime_until_it_closes():
+    handle = Dataset.range(5).iterator().handle()
+    gc.collect()
+    assert [await Iterator.from_handle(handle).get_next() for _ in range(2)] == [0, 1]
+    assert Iterator.from_handle(handle).handle() == handle != Iterator().handle()
+    async with Runtime():
+        with pytest.raises(NotFoundError, match="another runtime"):
+            Iterator.from_handle(handle)
+    for malformed in "", handle + "\n", handle.encode(), None:
+        with pytest.raises(InvalidArgumentError, match="not a handle"):
+            Iterator.from_handle(malformed)
+    it = Iterator.from_handle(handle)
+    await it.aclose()
+    with pytest.raises(NotFoundError, match="closed"):
+        Iterator.from_handle(handle)
+    with pytest.raises(FailedPreconditionError, match="closed"):
+        it.handle()
+
+
+async def test_get_next_and_single_are_ordered_ops_in_a_function():
+    @aiorun.function
+    def step(it, dataset):
+        it.get_next()  # unused, and still taken
+        return it.get_next() * 10 + it.get_next() + dataset.single()
+
+    async with Dataset.range(7).iterator() as it:
+        assert [await step(it, Dataset.range(100, 101)) for _ in range(2)] == [112, 145]
+        with pytest.raises(OutOfRangeError):
+            await step(it, Dataset.range(1))
+
+
+async def test_closing_wakes_those_who_wait_and_keeps_the_position():
+    source = Gated()
+    source.allow(1)
+    it = source.dataset.iterator()
+    await it.get_next()
+    source.asked.clear()
+    calls = asyncio.gather(it.get_next(), asyncio.to_thread(next, it), return_exceptions=True)
+    await source.asked.wait()
+    with anyio.CancelScope() as scope:
+        scope.cancel()
+        await it.aclose()
+    assert source.closed.is_set()
+    assert [str(error) for error in await calls] == ["this iterator is closed"] * 2
+    await it.aclose()
+    source.allow(2)
+    async with source.dataset.iterator(state=await it.save()) as resumed:
+        assert await resumed.get_next() == 1
+
+
+async def test_closing_the_runtime_closes_its_iterators():
+    closed = threading.Event()
+    async with Runtime():
+        it = endless(closed).prefetch(2).iterator()
+        await it.get_next()
+    assert closed.is_set()
+    with pytest.raises(FailedPreconditionError, match="closed"):
+        await it.get_next()
+
+
+async def test_an_error_in_closing_is_raised_or_else_logged(caplog):
+    def numbers():
+        try:
+            yield 0
+        finally:
+            raise KeyError("in closing")
+
+    with pytest.raises(KeyError):
+        async with Dataset.from_generator(numbers).iterator() as it:
+            await it.get_next()
+    async with Dataset.from_generator(numbers).iterator() as it:
+        await it.get_next()
+        await it.initialize(Dataset.range(1))
+        assert await read(it) == [0]
+    assert "in closing" in caplog.text
+
+
+@pytest.mark.parametrize("ahead", [0, 2])
+@pytest.mark.parametrize("leave", ["break", "error", "cancel"])
+async def test_leaving_async_for_closes_the_source_with_no_collection(no_gc, leave, ahead):
+    closed = threading.Event()
+
+    async def consume():
+        async for x in endless(closed).map(lambda x: 1 // (3 - x)).prefetch(ahead):
+            if x and leave == "break":
+                break
+            if x and leave == "cancel":
+                asyncio.current_task().cancel()
+                await asyncio.sleep(0)
+
+    kept = await asyncio.gather(consume(), return_exceptions=True)
+    await until(closed.is_set)
+    expected = {"break": type(None), "error": ZeroDivisionError, "cancel": asyncio.CancelledError}
+    assert type(kept[0]) is expected[leave]
+
+
+def test_an_error_that_leaves_a_for_loop_closes_the_source(no_gc):
+    closed = threading.Event()
+    with pytest.raises(ZeroDivisionError):
+        for _ in endless(closed).map(lambda x: 1 // (3 - x)):
+            pass
+    assert closed.is_set()
+
+
+async def test_an_iterator_may_start_in_one_task_go_on_in_another_and_be_dropped_in_a_third(no_gc):
+    source, holder = Gated(), []
+    source.allow(9)
+
+    async def start():
+        holder.append(source.dataset.prefetch(2).iterator())
+        return await holder[0].get_next()
+
+    async def drop():
+        holder.clear()
+
+    assert await asyncio.create_task(start()) == 0
+    assert await asyncio.create_task(holder[0].get_next()) == 1
+    await asyncio.create_task(drop())
+    await until(lambda: source.closed.is_set() and len(asyncio.all_tasks()) == 1)
+    assert not asyncio.current_task().cancelling()
+
+
+def test_a_script_that_fails_with_a_live_iterator_exits_with_one_traceback():
+    script = """if True:
+        import asyncio, os, aiorun
+        pids = aiorun.Dataset.counter().map(lambda _: os.getpid(), 2, on="process").prefetch(8)
+        async def main():
+            global kept
+            kept = pids.iterator()
+            print(await kept.get_next())
+            raise KeyError("mine")
+        asyncio.run(main())"""
+    ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (ended.returncode, ended.stderr.count("Traceback")) == (1, 1)
+    assert ended.stderr.endswith("KeyError: 'mine'\n")
+    assert not psutil.pid_exists(int(ended.stdout))
+
+
+async def test_an_iterator_is_a_source_that_can_be_saved():
+    def make():
+        return Dataset.from_iterable(Dataset.range(6).iterator()).batch(2)
+
+    async with make().iterator() as it:
+        await it.get_next()
+        assert await outcomes(make(), state=await it.save()) == [[2, 3], [4, 5]]
