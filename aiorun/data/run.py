@@ -4,6 +4,7 @@ import contextlib
 import copy
 import math
 import time
+import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -44,14 +45,15 @@ class Run:
         self.speculators = ContextVar[tuple[Callable[[], bool], ...]]("speculators", default=())
         self.demand = Signal()
         self.spare_threads: list[OwnThread] = []
-        self.proofs_hold = True  # until a proven function meets data that is not plain
+        self.distrusted = weakref.WeakSet[
+            Any
+        ]()  # proven steps that have met data that is not plain
         self.one_thread = False  # the consumer is a plain `for` loop
         self.uncopied = 0  # snapshots so far that are read only when saving
 
-    @property
-    def can_replay(self) -> bool:
-        """Whether replayable steps really are. Draining cuts batches short, for one."""
-        return self.proofs_hold and not self.draining
+    def can_replay(self, node: Any) -> bool:
+        """Whether a replayable pipeline still is. Draining cuts batches short, for one."""
+        return not self.draining and not any(each in self.distrusted for each in node.walk())
 
     def lend_thread(self) -> OwnThread:
         """Return a thread for one generator. Put it in `spare_threads` once it is idle again."""

@@ -9,7 +9,8 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "batch_job.py"
 # example's lines, so that kills land between any two steps of a checkpoint on any machine.
 KILLER = """
 import itertools, json, os, random, runpy, signal, sys, threading
-import anyio._backends._asyncio, aiorun.data.codec, aiorun.data.dataset
+import anyio._backends._asyncio, anyio.to_thread, argparse, pkgutil, aiorun.data.codec
+aiorun.Dataset.read_jsonl(sys.argv[2])
 
 def run(lines):
     counter = itertools.count()

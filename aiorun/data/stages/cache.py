@@ -97,7 +97,7 @@ class Cache(Node):
         if not is_tuple(saved, 4):
             return False
         seeds, luck, given, computing = saved
-        counts = is_count(luck) and is_count(given)
+        counts = is_count(given) and is_count(luck) and bool(luck) == self.depends_on_timing
         return counts and are_seeds_of(self.input, seeds) and type(computing) is bool
 
     def open(self, context: Context, state: State) -> Stage:
@@ -109,6 +109,10 @@ class Cache(Node):
     @property
     def one_shot(self) -> bool:
         return False
+
+    @property
+    def depends_on_timing(self) -> bool:
+        return any(map(_depends_on_timing, self.walk()))
 
     @property
     def in_memory(self) -> bool:
@@ -160,8 +164,7 @@ class CacheStage(Stage):
         return self._compute({})
 
     def _new_origin(self) -> Origin:
-        by_timing = any(map(_depends_on_timing, self.node.walk()))
-        luck = 1 + secrets.randbits(61) if by_timing else 0
+        luck = 1 + secrets.randbits(61) if self.node.depends_on_timing else 0
         return Origin(unseeded_values(self.node.input), luck)
 
     def _compute(self, state: State) -> Stage:

@@ -89,12 +89,12 @@ class UnbatchStage(Stage):
     ) -> None:
         """Emit the elements of `runs`. `after(k)` is the input's state once k have been read."""
         ends, depth = list(itertools.accumulate(map(len, runs))), self.node.depth
-        replay, run = replay and self._replayable, self.context.run
+        replay, run, source = replay and self._replayable, self.context.run, self.node.input
 
         def mark(count: int) -> State:
             index = bisect.bisect_left(ends, count)
             left = ends[index] - count
-            if left and replay and run.can_replay:
+            if left and replay and run.can_replay(source):
                 return {**after(index), depth: {"skip": len(runs[index]) - left}}
             return {**after(index + 1), depth: {"rest": list(runs[index][-left:])} if left else {}}
 
@@ -179,11 +179,11 @@ class FlatMapStage(UnbatchStage):
             if not (are_seeds_of(inner, saved["seeds"]) and inner.fits(saved["inner"])):
                 raise DataLossError("the saved state does not fit the dataset made of an element")
             inner = reseeded(inner, saved["seeds"])
-        seeds = unseeded_values(inner)
+        seeds, source = unseeded_values(inner), self.node.input.input
 
         def outer(state: State) -> State:
             own = {"inner": state, "seeds": seeds}
-            if before is not None and self._can_reread and run.can_replay:
+            if before is not None and self._can_reread and run.can_replay(source):
                 return {**before(), depth: own}
             return {**after(), depth: {**own, "element": element}}
 

@@ -74,6 +74,7 @@ class Holder:
         self.input = source.start(context.keeping(), state)
         self._saved: Any
         self._saved, self._saved_extra = state.get(depth, (None, None))
+        self._source = source
         self._depth = depth
         self._context = context
         self._replayable = source.replayable
@@ -169,7 +170,7 @@ class Holder:
         saved: dict[str, Any] = {
             "tags": [each.tag if tags is None else tags.get(each.ordinal) for each in entries]
         }
-        if entries and entries[0].before is not None and self._context.run.can_replay:
+        if entries and entries[0].before is not None and self._context.run.can_replay(self._source):
             oldest, mark, count = entries[0].before
             saved |= {"span": read - oldest, "at": [each.ordinal - oldest for each in entries]}
         else:

@@ -88,7 +88,8 @@ class MapStage(ReadAhead):
 
     def _distrust_proof(self) -> None:
         """From now on, treat the function as what it was declared to be."""
-        self._rests_on_proof = self.context.run.proofs_hold = False
+        self._rests_on_proof = False
+        self.context.run.distrusted.add(self.node)
         self._careful = self._waits_its_turn = not self.node.declared
         self.runner.distrust_proof()
 
