@@ -7,8 +7,9 @@ from typing import Final, Literal
 
 from aiorun.arguments import check_count, check_positive
 
-Device = Literal["auto", "loop", "thread", "process"]
-DEVICES: Final = ("auto", "loop", "thread", "process")
+Device = Literal["auto", "loop", "thread", "process", "cluster"]
+DEVICES: Final = ("auto", "loop", "thread", "process", "cluster")
+POOLS: Final = ("process", "cluster")  # the devices to which functions are shipped
 
 
 class Auto(enum.Enum):

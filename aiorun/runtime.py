@@ -28,6 +28,7 @@ from aiorun.workers.loop_tasks import BackgroundLoop, CloseCallback, LoopTasks
 from aiorun.workers.thread_pool import ThreadPool
 
 if TYPE_CHECKING:
+    from aiorun.workers.cluster import Cluster, ClusterPool
     from aiorun.workers.processes import ProcessPool
 
 T = TypeVar("T")
@@ -53,6 +54,7 @@ class Runtime:
         optimizer: How graphs and datasets are rewritten before they run.
         log_placement: Say where each op and stage runs, and why: through the `aiorun` logger if
             that shows INFO, and otherwise on stderr.
+        cluster: A Dask client, cluster or scheduler address, for `on="cluster"`. It stays open.
     """
 
     def __init__(
@@ -64,6 +66,7 @@ class Runtime:
         memory_budget: int | None = None,
         optimizer: OptimizerConfig = OptimizerConfig(),  # noqa: B008 (it is frozen)
         log_placement: bool = False,
+        cluster: Any = None,
     ) -> None:
         def count(name: str, value: int | None, default: int) -> int:
             return default if value is None else check_count(name, value)
@@ -85,6 +88,11 @@ class Runtime:
         self.blocking = BlockingThreads(self.blocking_threads)
         self.cpu_gate = CpuGate(self.inter_op_threads, self.inter_op_threads, _STALL_SECONDS)
         self.closed = False
+        self._cluster: Cluster | None = None
+        if cluster is not None:
+            from aiorun.workers import cluster as clusters
+
+            self._cluster = clusters.Cluster(cluster)
 
         self._lock = threading.RLock()  # guards the lazy parts below
         self._compute: ThreadPool | None = None
@@ -118,6 +126,19 @@ class Runtime:
                 if self._processes is None:
                     self._processes = ProcessPool(self.process_count)
         return self._processes
+
+    @property
+    def cluster(self) -> "Cluster":
+        """The connection to the Dask cluster."""
+        if self._cluster is None:
+            raise FailedPreconditionError(
+                'on="cluster" needs one: run this inside `async with Runtime(cluster=...)`'
+            )
+        return self._cluster
+
+    def pool(self, device: str, pure: bool = False) -> "ProcessPool | ClusterPool":
+        """Return the pool that "process" or "cluster" means, for calls that are `pure` or not."""
+        return self.cluster.pool(pure) if device == "cluster" else self.processes
 
     @property
     def processes_are_warm(self) -> bool:
@@ -195,6 +216,9 @@ class Runtime:
         try:
             if self._limits_blas:
                 await self.run_blocking(self._limit_blas)
+            if self._cluster is not None:
+                await asyncio.wrap_future(self._cluster.connect())
+                self._cluster.check_connected()
         except BaseException:
             await self.__aexit__()
             raise
@@ -278,6 +302,8 @@ class Runtime:
                     )
                 if self._processes is not None:
                     parts.callback(self._processes.close)
+                if self._cluster is not None:
+                    parts.callback(self._cluster.close)
                 if self._background is not None:
                     parts.callback(self._background.close)
                 parts.callback(self.blocking.close, patience)

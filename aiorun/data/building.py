@@ -58,7 +58,7 @@ def mapped(
     step = Step.of(fn, kind, verb, node.depth + 1, declared, check=check)
     if isinstance(fn, Op) and on == "auto":
         on = fn.on
-    if step.is_async and on in ("thread", "process") and not isinstance(fn, Op):
+    if step.is_async and on not in ("auto", "loop") and not isinstance(fn, Op):
         raise InvalidArgumentError(
             f"{name_of(fn)} is async, so it runs on the loop: drop on={on!r}, or make it a `def`"
         )

@@ -210,7 +210,7 @@ class Dataset(Pipeline, Generic[T]):
             concurrency: Lets up to this many calls overlap and run ahead. `AUTO` tunes the number.
             pure: Declares that the result depends on the element alone, and that there is no
                 effect. Calls may then overlap, be vectorised and move to processes.
-            on: "loop", "thread", "process", or "auto" to choose by measurement.
+            on: "loop", "thread", "process", "cluster", or "auto" to choose by measurement.
             ordered: False lets overlapping calls deliver as they finish.
             on_error: `on_error(element, error)`, sync or async, is told of each element for which
                 `fn` raises. The element is then skipped.

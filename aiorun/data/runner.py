@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from aiorun import tracing
+from aiorun.config import POOLS
 from aiorun.data.elements import size_of
 from aiorun.data.kernel import LEAST_TO_VECTORIZE, Errors, Kernel, Outcome
 from aiorun.data.places import DRIVER, LOOP, THREAD, Finished, Place, carry, move_to, set_off
@@ -84,7 +85,7 @@ class Runner:
         """
         tuner = self.tuner
         device = tuner.device
-        if device == "process":
+        if device in POOLS:
             await move_to(LOOP)
             outcome, seconds = await self._in_process(items)
         elif device == "thread" and running and not tuner.awaits:
@@ -203,7 +204,8 @@ class Runner:
         return Outcome(values, sources, errors, len(items)), time.perf_counter() - start
 
     async def _trip(self, items: Sequence[Any]) -> tuple[Outcome, float]:
-        tuner, pool = self.tuner, self._runtime.processes
+        tuner = self.tuner
+        pool = self._runtime.pool(self.node.on, self.node.pure and not self.distrusted)
         shipped = await self._shipped()
         self._in_processes += 1
         turns = max(1, self._in_processes / pool.size)  # its own, and those that it waits for

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from aiorun.config import Auto, Device
+from aiorun.config import POOLS, Auto, Device
 from aiorun.data.chunk import CHUNK_BYTES, MAX_CHUNK
 from aiorun.data.concurrency import FIRST_LIMIT, Controller
 from aiorun.functions.site import Site
@@ -16,7 +16,7 @@ _SHARE_OF_THREADS = 0.8  # of the runtime's blocking threads: the other stages n
 # Seconds of work in a chunk. One that holds the GIL keeps the loop waiting for that long.
 _CHUNK_SECONDS = 0.002
 _GIL_FREE_CHUNK_SECONDS = 0.01
-_PROCESS_CHUNK_SECONDS = 0.025
+_POOL_CHUNK_SECONDS = {"process": 0.025, "cluster": 0.2}
 _LONGEST_TRIAL = 0.1  # for a chunk that is stretched to see whether it can be vectorised
 
 # Seconds for each element. Below the first, handing chunks to tasks costs more than it gains.
@@ -79,7 +79,7 @@ class Tuner:
         self._single = False
         self._chunk_bytes = min(CHUNK_BYTES, runtime.memory_budget // 16)
         self._costly_chunks = 0
-        if on == "process" and not pure:  # a crash must harm no other element
+        if on in POOLS and not pure:  # a crash must harm no other element
             self.go_one_by_one()
         self._settle()
 
@@ -117,8 +117,8 @@ class Tuner:
 
     def _resize(self, seconds_each: float, least: int) -> None:
         lessons = self.lessons
-        if self.device == "process":
-            size = _PROCESS_CHUNK_SECONDS / seconds_each
+        if self.device in POOLS:
+            size = _POOL_CHUNK_SECONDS[self.device] / seconds_each
         elif self._overlaps and self.placement.workload is Workload.SCALES:
             size = _GIL_FREE_CHUNK_SECONDS / seconds_each
         else:
@@ -152,7 +152,7 @@ class Tuner:
         runtime, workload = self._runtime, self.placement.workload
         on_threads = self.device == "thread" and not self.awaits
         self.spread = not (self._pure and on_threads and self.lessons.cheap)
-        if self.device != "process" and (not on_threads or workload is Workload.WAITS):
+        if self.device not in POOLS and (not on_threads or workload is Workload.WAITS):
             threads = math.ceil(_SHARE_OF_THREADS * runtime.blocking_threads)
             cap = threads if on_threads else MOST_COROUTINES
             self.controller = self.controller or Controller(cap, self.lessons.limit)
@@ -161,6 +161,8 @@ class Tuner:
         self.controller = None
         if self.device == "process":
             self.limit = 2 * runtime.process_count  # so that each worker has its next chunk at hand
+        elif self.device == "cluster":
+            self.limit = 3 * runtime.pool("cluster").size  # and one more on its way
         elif workload is Workload.HOLDS_GIL:
             self.limit = min(2, runtime.inter_op_threads)  # the second shows if that changes
         elif workload is Workload.UNKNOWN:  # the site lets few in, until it sees them sleep

@@ -3,20 +3,20 @@
 import asyncio
 import functools
 import itertools
-import sys
 import time
 from collections.abc import Callable, Coroutine
 from typing import Any, NamedTuple, Self
 
 from aiorun import tracing
 from aiorun.cancellation import CancelToken, current_token
-from aiorun.config import Device
+from aiorun.config import POOLS, Device
 from aiorun.errors import contain
 from aiorun.functions.kernel import Setup, plain_result
 from aiorun.functions.policy import Attempt, Overdue, Policy
 from aiorun.functions.site import Site, is_proven_for, obstacle_to_moving
 from aiorun.parallel.placement import Workload
 from aiorun.runtime import Runtime, current_runtime
+from aiorun.workers import role
 from aiorun.workers.cpu_gate import Ticket
 
 
@@ -58,7 +58,7 @@ class Dispatcher:
         call = _Call(kernel, args, kwargs)
         if self._is_async or self._on == "loop":
             device = self._on_loop
-        elif self._on == "process" and not _in_worker_process():
+        elif self._on in POOLS and not role.is_already(self._on):
             device = self._on_process
         else:
             device = self._on_thread
@@ -160,17 +160,19 @@ class Dispatcher:
     async def _on_process(self, call: _Call, attempt: Attempt | None) -> Any:
         runtime = current_runtime()
         site = runtime.state_of(self, Site)
+        moved = self._on == "auto"
+        device = "process" if moved else self._on
+        pool = runtime.pool(device, self._pure)
         if runtime.log_placement:
-            moved = self._on == "auto"
-            self._report(runtime, "process", site.placement.reason if moved else "asks for it")
+            self._report(runtime, device, site.placement.reason if moved else "asks for it")
         shipper = site.shipper(call.kernel, self._setup)
         ended = asyncio.Event()
         hooks = {} if attempt is None else {"on_start": attempt.start, "on_end": ended.set}
         site.in_processes += 1
-        turns = max(1, site.in_processes / runtime.process_count)  # its own, and those it awaits
+        turns = max(1, site.in_processes / pool.size)  # its own, and those it awaits
         start = time.monotonic()
         try:
-            result = await runtime.processes.run(shipper, call.args, call.kwargs, **hooks)
+            result = await pool.run(shipper, call.args, call.kwargs, **hooks)
         except asyncio.CancelledError:
             if attempt is not None and attempt.holds_others_back and not runtime.closed:
                 # The pool tells only this loop. A task ends with the loop, so no slot is lost.
@@ -179,7 +181,7 @@ class Dispatcher:
             raise
         finally:
             site.in_processes -= 1
-            self._trace(start if tracing.listeners else None, "process")
+            self._trace(start if tracing.listeners else None, device)
         site.placement.record_trip((time.monotonic() - start) / turns)
         return result
 
@@ -201,7 +203,7 @@ class Dispatcher:
 
     def _prepare_move(self, runtime: Runtime, site: Site, call: _Call) -> None:
         """Start the workers if the op can go to them. Its calls stay on threads meanwhile."""
-        if _in_worker_process():
+        if role.device is not None:
             obstacle: str | None = "it is in a worker process already"
         elif self._pure:
             obstacle = None
@@ -247,8 +249,3 @@ class Dispatcher:
         if site.reported != (device, reason):
             site.reported = (device, reason)
             runtime.report_placement(f"op {self._name}", device, reason)
-
-
-def _in_worker_process() -> bool:
-    """A worker has one core, so it starts no workers of its own."""
-    return "aiorun.workers.process_main" in sys.modules

@@ -11,6 +11,7 @@ from typing import Any
 from aiorun.cancellation import CancelToken
 from aiorun.errors import name_of
 from aiorun.runtime import current_runtime
+from aiorun.workers import role
 from aiorun.workers.slots import Slots
 
 
@@ -58,14 +59,13 @@ class Setup:
 # However often a setup is sent to a process, it is one object there. A copy that came from
 # elsewhere is kept alive, since the next call brings a new kernel that must find its result.
 _setups: weakref.WeakValueDictionary[bytes, Setup] = weakref.WeakValueDictionary()
-_arrived: list[Setup] = []
 
 
 def _arrive(key: bytes) -> Setup:
     setup = _setups.get(key)
     if setup is None:
         setup = Setup(key)
-        _arrived.append(setup)
+        role.residents.get().append(setup)
     return setup
 
 

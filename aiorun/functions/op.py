@@ -86,7 +86,7 @@ class Op(Generic[P, R]):
         self.is_async = is_async(fn)
         self.setup = setup
         self.line = user_line()
-        if self.is_async and on in ("thread", "process"):
+        if self.is_async and on not in ("auto", "loop"):
             raise InvalidArgumentError(
                 f"{self.name} is an `async def`, so it runs on the loop: drop on={on!r}, "
                 "or make it a plain `def`"
@@ -219,8 +219,8 @@ def op(fn: Callable[..., Any] | None = None, /, **options: Any) -> Any:
         async def fetch(url): ...
 
     Args:
-        on: "loop", "thread", "process" or "auto". With "auto" a coroutine runs on the loop and a
-            `def` on threads, from which pure work that holds the GIL moves to processes.
+        on: "loop", "thread", "process", "cluster" or "auto". With "auto" a coroutine runs on the
+            loop and a `def` on threads, from which pure work that holds the GIL moves to processes.
         pure: Its result depends on its arguments alone, and it has no effect. Equal calls may be
             merged, and it may be moved to a process.
         concurrent: Its calls may overlap and run ahead in a function or a dataset.

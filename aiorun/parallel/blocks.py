@@ -20,9 +20,12 @@ EIGEN = Overheads(100_000, 100_000, 40_000)
 # One more block costs a thread some 5 µs, and a process some 250 µs.
 THREADS = Overheads(40_000, 40_000, 200_000)
 PROCESSES = Overheads(1_500_000, 1_500_000, 10_000_000)
+# A trip through Dask takes some 20 ms.
+CLUSTER = Overheads(20_000_000, 10_000_000, 400_000_000)
 
 _OVERSHARDING = 4  # blocks for each worker at most, to even out blocks of unequal cost
 _SEEDED_BLOCKS = 64
+_PROBES_PER_BLOCK = 16
 
 
 class Block(NamedTuple):
@@ -91,14 +94,19 @@ class TimedBlocks:
     """Adaptive blocks for a cost that is known only once the first of them has finished.
 
     Until then it hands out the smallest blocks that any cost could call for, so the other workers
-    need not wait for the measurement.
+    need not wait for the measurement. With `probing` they are smaller still, so that little of the
+    loop is spent before it is known where the rest should run.
     """
 
-    def __init__(self, total: int, workers: int, overheads: Overheads) -> None:
+    def __init__(
+        self, total: int, workers: int, overheads: Overheads, probing: bool = False
+    ) -> None:
         self._total = total
         self._workers = workers
         self._overheads = overheads
         self._size = total if workers == 1 else _smallest_size(total, workers)
+        if probing:
+            self._size = _divide_up(self._size, _PROBES_PER_BLOCK)
         self._left = total
         self._timed = False
 

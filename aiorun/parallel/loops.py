@@ -9,17 +9,20 @@ from typing import Any, Generic, Literal, TypeVar
 from aiorun import tracing
 from aiorun.arguments import check_choice, check_count, check_positive
 from aiorun.cancellation import CancelToken, check_cancelled, current_token
+from aiorun.config import POOLS
 from aiorun.errors import FailedPreconditionError, add_note, name_of, user_line
 from aiorun.parallel import blocks
 from aiorun.parallel.blocks import Block, TimedBlocks
-from aiorun.parallel.process_blocks import ProcessCaller, in_process_block
+from aiorun.parallel.moving import History, Mover
+from aiorun.parallel.process_blocks import ProcessCaller
 from aiorun.runtime import current_runtime
+from aiorun.workers import role
 from aiorun.workers.jobs import check_plain_function
 from aiorun.workers.team import inside_block
 from aiorun.workers.thread_pool import ThreadPool
 
 T = TypeVar("T")
-Where = Literal["auto", "thread", "process"]
+Where = Literal["auto", "thread", "process", "cluster"]
 
 
 async def parallel_for(
@@ -44,7 +47,9 @@ async def parallel_for(
             first block is timed.
         block_size: Units in each block but the last, whatever the cost or the number of workers.
         on: "thread" suits code that releases the GIL, as NumPy does. "process" suits plain Python,
-            which can write its output to a `shared_array`.
+            which can write its output to a `shared_array`. "auto" starts on threads, and moves a
+            long loop to processes if `fn` holds the GIL and is proven pure. "cluster" uses the
+            runtime's Dask cluster.
         with_worker_id: Pass a number below the number of workers, which no other running block of
             this call has: an index into scratch space.
         seed: Pass each block a `numpy.random.Generator` of its own. The blocks then depend on
@@ -53,7 +58,7 @@ async def parallel_for(
     loop = _Loop(total, fn, cost_per_unit, block_size, on, with_worker_id, seed)
     # The compute pool's workers may all be waiting for this very call, so it cannot queue there.
     nested = inside_block() or loop.runtime.compute.current_thread_id() >= 0
-    if not (nested or loop.in_processes):
+    if not (nested or loop.on in POOLS):
         return await _run_to_its_end(loop.runtime.compute, loop.run)
     with ThreadPool(1, "aiorun-parallel-for") as leader:  # idle by the time it is joined
         return await _run_to_its_end(leader, loop.run)
@@ -118,6 +123,14 @@ class _Body(Generic[T]):
         self.seed = seed
         self.__name__ = name_of(fn)
 
+    def is_pure(self, *, to_move: bool = False) -> bool:
+        """Whether it is proven pure and, if it is `to_move` unasked, the same in any process."""
+        from aiorun.graph.purity import prove
+
+        seeded = self.seed is not None
+        proof = prove(self.fn, rng=seeded, arguments=2 + self.with_worker_id + seeded)
+        return proof.pure and (not to_move or (proof.process_safe and not proof.reads_mutable))
+
     def __call__(self, block: Block, worker_id: int) -> tuple[T, int]:
         extras: list[Any] = [worker_id] if self.with_worker_id else []
         if self.seed is not None:
@@ -145,7 +158,7 @@ class _Loop(Generic[T]):
             raise TypeError("the count comes first: write parallel_for(total, fn)")
         total = check_count("total", total, 0)
         check_plain_function(fn)
-        check_choice("on", on, ("auto", "thread", "process"))
+        check_choice("on", on, ("auto", "thread", *POOLS))
         if cost is not None and cost != 0:
             cost = check_positive("cost_per_unit", cost)
         if block_size is not None:
@@ -155,45 +168,62 @@ class _Loop(Generic[T]):
         self._body = _Body(fn, with_worker_id, seed)
         self._line = user_line()
 
+        self._total, self._cost, self._size = total, cost, block_size
         self.runtime = current_runtime()
-        self.in_processes = on == "process"
+        self.on = "thread" if on in POOLS and role.is_already(on) else on
         self._workers = self.runtime.intra_op_threads
-        if in_process_block.get():
-            self.in_processes, self._workers = False, 1
-        elif self.in_processes:
-            self._workers = self.runtime.process_count
-        self._blocks = self._cut(total, cost, block_size, seeded=seed is not None)
+        self._mover: Mover[tuple[T, int]] | None = None
 
-    def _cut(
-        self, total: int, cost: float | None, size: int | None, seeded: bool
-    ) -> Iterable[Block]:
+    def run(self) -> list[T]:
+        if self.on in POOLS:
+            return self._run_in_pool()
+        runtime, body = self.runtime, self._body
+        if self.on == "thread" or min(self._workers, runtime.process_count) == 1:
+            return self._run_on(runtime.compute, body, self._cut(blocks.THREADS))
+        # Closures and lambdas are made anew for each call, so they are known by their code.
+        code = getattr(getattr(body.fn, "func", body.fn), "__code__", History)
+        history = runtime.state_of(code, lambda _: History())
+        if history.may_be_long(self._total, self._cost) and body.is_pure(to_move=True):
+            self._mover = Mover(runtime, body, self._total)
+        began = time.perf_counter()
+        results = self._run_on(runtime.compute, self._mover or body, self._cut(blocks.THREADS))
+        history.total, history.seconds = self._total, time.perf_counter() - began
+        return results
+
+    def _run_in_pool(self) -> list[T]:
+        pure = False
+        if self.on == "cluster":
+            self.runtime.cluster.connect().result()  # to learn its size
+            pure = self._body.is_pure()
+        self._workers = self.runtime.pool(self.on).size
+        cut = self._cut(blocks.CLUSTER if self.on == "cluster" else blocks.PROCESSES)
+        call = ProcessCaller(self.runtime, self._body, self.on, pure)
+        # These threads only wait, each for one worker, so they are no part of the CPU budget.
+        with ThreadPool(self._workers, "aiorun-parallel-for") as waiters:
+            return self._run_on(waiters, call, cut)
+
+    def _cut(self, overheads: blocks.Overheads) -> Iterable[Block]:
         """Choose the blocks, and leave out the workers that they have no use for."""
-        overheads = blocks.PROCESSES if self.in_processes else blocks.THREADS
+        total, cost, size = self._total, self._cost, self._size
         if cost is not None and blocks.useful_workers(total, cost, self._workers, overheads) == 1:
             self._workers = 1
         if size is None:
             if total == 0:
                 self._workers = 1
                 return ()
-            if seeded:
+            if self._body.seed is not None:
                 size = blocks.seeded_size(total)
             elif cost is not None:
                 size = blocks.adaptive_size(total, cost, self._workers, overheads)
             else:
                 self._workers = min(self._workers, total)
-                return TimedBlocks(total, self._workers, overheads)
+                return TimedBlocks(total, self._workers, overheads, self._mover is not None)
         self._workers = min(self._workers, blocks.num_shards(total, size))
         return blocks.fixed_blocks(total, size)
 
-    def run(self) -> list[T]:
-        if not self.in_processes:
-            return self._run_on(self.runtime.compute, self._body)
-        call = ProcessCaller(self.runtime, self._body)
-        # These threads only wait, each for one process, so they are no part of the CPU budget.
-        with ThreadPool(self._workers, "aiorun-parallel-for") as waiters:
-            return self._run_on(waiters, call)
-
-    def _run_on(self, pool: ThreadPool, call: Callable[[Block, int], tuple[T, int]]) -> list[T]:
+    def _run_on(
+        self, pool: ThreadPool, call: Callable[[Block, int], tuple[T, int]], cut: Iterable[Block]
+    ) -> list[T]:
         name = self._body.__name__
 
         def run_block(block: Block, member: int) -> T:
@@ -204,10 +234,10 @@ class _Loop(Generic[T]):
                 where = f"block [{block.start}, {block.stop})"
                 add_note(error, f"in {where} of parallel_for({name}), called at {self._line}")
                 raise
-            if isinstance(self._blocks, TimedBlocks):
-                self._blocks.record(block, nanoseconds)
+            if isinstance(cut, TimedBlocks) and (self._mover is None or self._mover.decided):
+                cut.record(block, nanoseconds)
             if began is not None:
                 tracing.emit("parallel_for", name, began, block=(block.start, block.stop))
             return result
 
-        return pool.run_blocks(run_block, self._blocks, self._workers)
+        return pool.run_blocks(run_block, cut, self._workers)

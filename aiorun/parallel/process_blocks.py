@@ -1,31 +1,28 @@
-"""Runs a loop's blocks in worker processes, on behalf of threads that wait for them."""
+"""Runs a loop's blocks in processes or on a cluster, on behalf of threads that wait for them."""
 
 import asyncio
-import contextvars
 import threading
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from aiorun.cancellation import check_cancelled
-from aiorun.errors import FailedPreconditionError, name_of
+from aiorun.errors import FailedPreconditionError
 from aiorun.runtime import Runtime
 
 T = TypeVar("T")
 
 _POLL = 0.01  # seconds between looks at the cancel token
 
-in_process_block = contextvars.ContextVar("aiorun.in_process_block", default=False)
-
 
 class ProcessCaller(Generic[T]):
-    """Calls one function in the runtime's processes, and never returns while it still runs."""
+    """Calls one function in one of the runtime's pools, and never returns while it still runs."""
 
-    def __init__(self, runtime: Runtime, fn: Callable[..., T]) -> None:
+    def __init__(self, runtime: Runtime, fn: Callable[..., T], on: str, pure: bool) -> None:
         from aiorun.workers.processes import ship
 
-        self._pool = runtime.processes
+        self._pool = runtime.pool(on, pure)
         self._loop = runtime.background_loop()
-        self._shipped = ship(_InProcess(fn))
+        self._shipped = ship(fn)
 
     def __call__(self, *args: Any) -> T:
         ended, settled = threading.Event(), threading.Event()
@@ -55,15 +52,3 @@ class ProcessCaller(Generic[T]):
 
 def _closed_error() -> Exception:
     return FailedPreconditionError("the Runtime closed while this parallel_for was running")
-
-
-class _InProcess:
-    """Tells the loops nested in `fn` that the other cores have blocks of their own."""
-
-    def __init__(self, fn: Callable[..., Any]) -> None:
-        self._fn = fn
-        self.__name__ = name_of(fn)
-
-    def __call__(self, *args: Any) -> Any:
-        in_process_block.set(True)  # each call has a context of its own
-        return self._fn(*args)

@@ -6,14 +6,18 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from aiorun.workers import role
+
 
 def available_cpus(root: Path = Path("/")) -> int:
     """Return this process's share of the CPUs, at least 1.
 
     That is what its affinity mask and its cgroups' quotas allow, divided among the
     `LOCAL_WORLD_SIZE` processes that a launcher such as torchrun started on this machine.
-    `root` is where /proc and /sys are found.
+    A worker's share is 1. `root` is where /proc and /sys are found.
     """
+    if role.device is not None:
+        return 1
     machine = os.cpu_count() or 1
     allowed = machine
     if hasattr(os, "sched_getaffinity"):

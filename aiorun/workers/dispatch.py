@@ -11,15 +11,13 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-import numpy as np
-
 from aiorun import tracing
 from aiorun.errors import contain
 from aiorun.workers import channels
 from aiorun.workers.by_value import ValuePacker
 from aiorun.workers.channels import Board
 from aiorun.workers.parcels import LOOP_LIMIT, Parcel, StreamCutError, TooLarge, unpack
-from aiorun.workers.shipping import Shipped, Shipper
+from aiorun.workers.shipping import Shipped, Shipper, error_settings
 from aiorun.workers.supervisor import Call, Outcome, Supervisor
 
 T = TypeVar("T")
@@ -87,7 +85,7 @@ class Dispatcher:
                 shipped = fn if isinstance(fn, Shipped) else await self._do(fn.current)
                 setup = shipped.setup and shipped.setup.key
                 flags = on_start is not None, bool(tracing.detailed)
-                request = shipped.key, setup, *flags, _directory(), _errstate(), args
+                request = shipped.key, setup, *flags, _directory(), error_settings(), args
                 call = Call(shipped, await self._do(_pack_request, request), waiter.report)
                 self.supervisor.submit(call)
                 if call.request.stream is not None:
@@ -216,10 +214,3 @@ def _directory() -> str | None:
         return os.getcwd()
     except OSError:
         return None
-
-
-def _errstate() -> dict[str, Any]:
-    state: dict[str, Any] = dict(np.geterr())
-    if "call" in state.values() or "log" in state.values():
-        state["call"] = np.geterrcall()
-    return state

@@ -19,11 +19,11 @@ import numpy as np
 from aiorun import tracing
 from aiorun.cancellation import CancelToken
 from aiorun.errors import ResourceExhaustedError, name_of
-from aiorun.workers import channels
+from aiorun.workers import channels, role
 from aiorun.workers.by_value import restore_classes
 from aiorun.workers.channels import Board, Channel
 from aiorun.workers.parcels import Packer, Parcel, unpack
-from aiorun.workers.remote_errors import portable
+from aiorun.workers.remote_errors import portable, without_frames_of
 from aiorun.workers.shared_memory import File
 
 _MAX_FUNCTIONS = 128
@@ -76,7 +76,7 @@ class _Worker:
             result = contextvars.Context().run(self._call, request, number, token)
             kind, reply = channels.RETURNED, _pack_result((result, list(self.trace)))
         except BaseException as error:
-            failure = portable(_without_our_frames(error))
+            failure = portable(without_frames_of(error, __name__, CancelToken.__module__))
             kind, reply = channels.RAISED, Packer().pack((failure, list(self.trace)))
             del failure
         self.trace.clear()
@@ -166,17 +166,8 @@ def _pack_result(result: object) -> Parcel:
         raise
 
 
-def _without_our_frames(error: BaseException) -> BaseException:
-    trace = error.__traceback__
-    while trace is not None and trace.tb_frame.f_globals.get("__name__") in _OUR_MODULES:
-        trace = trace.tb_next
-    return error.with_traceback(trace)
-
-
-_OUR_MODULES = __name__, CancelToken.__module__
-
-
 def main(*arguments: int) -> None:
+    role.device = "process"
     if sys.platform == "linux":
         # `_listen` needs the GIL to notice that the parent is gone, and a call may be holding it.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))

@@ -24,6 +24,14 @@ def portable(error: BaseException) -> Any:
     return _Portable(error, {})
 
 
+def without_frames_of(error: BaseException, *modules: str) -> BaseException:
+    """Drop the outermost frames of `error` that belong to these modules."""
+    trace = error.__traceback__
+    while trace is not None and trace.tb_frame.f_globals.get("__name__") in modules:
+        trace = trace.tb_next
+    return error.with_traceback(trace)
+
+
 class _Portable:
     def __init__(self, error: BaseException, seen: "dict[int, _Portable]") -> None:
         def link(other: BaseException | None) -> "_Portable | None":

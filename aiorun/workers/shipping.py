@@ -7,8 +7,11 @@ import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from aiorun.arguments import check_callable
 from aiorun.errors import InvalidArgumentError, ResourceExhaustedError, name_of
+from aiorun.workers import role
 
 if TYPE_CHECKING:
     from aiorun.workers.by_value import ValuePacker
@@ -88,6 +91,14 @@ class Shipper:
             return self._latest[0]
 
 
+def error_settings() -> dict[str, Any]:
+    """Return this context's `np.errstate`, for a worker to adopt."""
+    state: dict[str, Any] = dict(np.geterr())
+    if "call" in state.values() or "log" in state.values():
+        state["call"] = np.geterrcall()
+    return state
+
+
 def _pack(fn: Callable[..., Any]) -> "tuple[Parcel, ValuePacker]":
     from aiorun.workers.by_value import FunctionPacker
 
@@ -134,4 +145,5 @@ class _SearchPath:
 
 
 def _extend_search_path(path: list[str]) -> None:
-    sys.path[:] = dict.fromkeys(path + sys.path)
+    if role.device != "cluster":  # another machine has paths of its own
+        sys.path[:] = dict.fromkeys(path + sys.path)
