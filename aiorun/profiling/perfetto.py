@@ -27,7 +27,8 @@ def to_json(recording: Recording) -> str:
         "displayTimeUnit": "ms",
         "metadata": {"dropped_events": recording.dropped},
     }
-    return json.dumps(trace, separators=(",", ":"), default=str)
+    # Unescaped, a lone surrogate is replaced on saving. Escaped, Perfetto would refuse the file.
+    return json.dumps(trace, separators=(",", ":"), default=str, ensure_ascii=False)
 
 
 def _entries(recording: Recording) -> Iterator[dict[str, Any]]:

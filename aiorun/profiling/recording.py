@@ -82,7 +82,7 @@ def details_of(span: Event) -> dict[str, Any]:
 
 
 def process_name(process: int) -> str:
-    return f"{'Main' if process == os.getpid() else 'Worker'} process {process}"
+    return "Main process" if process == os.getpid() else "Worker process"
 
 
 def duration(seconds: float) -> str:

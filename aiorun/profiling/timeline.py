@@ -120,7 +120,7 @@ def _start(span: Event) -> float:
 def _track_of(span: Event) -> Track:
     category, details = span.category, span.details
     if span.process != os.getpid():
-        return Track(5, "Worker processes", 0, process_name(span.process))
+        return Track(5, "Worker processes", 0, f"{process_name(span.process)} {span.process}")
     if category == "loop":
         return Track(0, "Event loop", 0, span.name)
     if category in ("pipeline", "pull", "stage") and "outline" in details:

@@ -167,7 +167,7 @@ async def test_names_stay_text_and_the_page_needs_nothing_else(tmp_path):
     assert {name, f"map({name})"} <= set(page.texts["td"])
     assert f"Function {name}" in page.texts["h2"]
     assert name in [kind[0] for kind in page.data["kinds"]]
-    assert name in [entry["name"] for entry in trace_of(p, tmp_path)]
+    assert {name, "?"} <= {entry["name"] for entry in trace_of(p, tmp_path)}
 
     script, (style,) = page.texts["script"][1], page.texts["style"]
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
