@@ -15,11 +15,14 @@ import sys
 import time
 import zlib
 from collections.abc import Collection
+from decimal import Decimal
 from typing import Any
+from uuid import UUID
 
 import numpy as np
 
 from aiorun.data.codec_classes import attributes_of, find_class, rebuild, remember, signature_of
+from aiorun.data.codec_times import FIELDS, build_time, describe_time
 from aiorun.errors import DataLossError, ResourceExhaustedError
 
 MAGIC = b"AIOR"
@@ -155,6 +158,10 @@ class _Encoder:
             return {f"${cls.__name__}": [len(value)]}
         if cls is complex:
             return {"$complex": [value.real, value.imag]}
+        if cls in (Decimal, UUID):
+            return {f"${cls.__name__.lower()}": [str(value)]}
+        if cls in FIELDS:
+            return {"$time": describe_time(value)}
         if cls in _PATHS.values():
             return {"$path": [cls.__name__, str(value)]}
         if cls in (np.str_, np.bytes_):  # as arrays they would lose their trailing zeros
@@ -179,8 +186,8 @@ class _Encoder:
             items = self.pack_all(value if isinstance(value, tuple) else attributes.values(), depth)
             return {"$object": [signature, list(attributes), items]}
         raise TypeError(
-            f"cannot store a {cls.__module__}.{cls.__qualname__}: only plain data, paths, arrays, "
-            "CPU tensors, and namedtuples and dataclasses of them can be saved"
+            f"cannot store a {cls.__module__}.{cls.__qualname__}: only plain data, dates, paths, "
+            "arrays, CPU tensors, and namedtuples and dataclasses of them can be saved"
         )
 
     def pack_tensor(self, tensor: Any, torch: Any) -> Any:
@@ -233,6 +240,12 @@ class _Decoder:
                 return int(digits, 16)
             case "$complex", [float(real), float(imaginary)]:
                 return complex(real, imaginary)
+            case "$decimal", [str(text)]:
+                return Decimal(text)
+            case "$uuid", [str(text)]:
+                return UUID(text)
+            case "$time", list():
+                return build_time(arguments)
             case "$path", [str(kind), str(text)]:
                 return _PATHS[kind](text)
             case "$str_", [str(text)]:
@@ -291,6 +304,9 @@ def _check_keys(keys: Collection[Any]) -> None:
     for cls in set(map(type, keys)):
         if issubclass(cls, tuple) and (cls.__hash__, cls.__eq__) == (tuple.__hash__, tuple.__eq__):
             _check_keys([item for key in keys if type(key) is cls for item in key])
+        elif cls is int and max(key.bit_length() for key in keys if type(key) is int) > 1 << 14:
+            # Comparing one with a Decimal takes quadratic time.
+            raise TypeError("cannot store an int of over 16,384 bits as a dict's key or in a set")
         elif signature_of(cls):
             raise TypeError(f"cannot store a {cls.__qualname__} as a dict's key or a set's member")
 

@@ -1,5 +1,7 @@
 import collections
 import dataclasses
+import datetime as dt
+import decimal
 import enum
 import json
 import pathlib
@@ -9,7 +11,9 @@ import sys
 import tracemalloc
 import types
 import typing
+import uuid
 import zlib
+import zoneinfo
 
 import numpy as np
 import pytest
@@ -80,7 +84,7 @@ def assert_same(got, want):
     elif isinstance(want, list | tuple):
         for pair in zip(got, want, strict=True):
             assert_same(*pair)
-    elif isinstance(want, float | complex):
+    elif isinstance(want, float | complex | dt.date | dt.time | decimal.Decimal):
         assert repr(got) == repr(want)
     else:
         assert got == want
@@ -99,6 +103,11 @@ SAMPLES = [
     [np.float64(1), np.bool_(True), np.longlong(3), np.datetime64("2020-01-02"), np.void(b"ab")],
     [np.str_(""), np.str_("a\0"), np.bytes_(b"\xff\0"), np.timedelta64("NaT", "s")],
     Slotted("a", Point(1, [Point(2, b"x")])),
+    [dt.date.min, dt.datetime.max, dt.time(1, 2, 3, 4, dt.UTC), dt.timedelta.min, dt.timedelta.max],
+    dt.datetime(2024, 10, 27, 2, 30, tzinfo=zoneinfo.ZoneInfo("Europe/Berlin"), fold=1),
+    dt.datetime(2024, 1, 1, tzinfo=dt.timezone(dt.timedelta(hours=-3, microseconds=1), "Odd")),
+    [decimal.Decimal(text) for text in ("1.50", "-0", "1E+999", "NaN", "0." + "3" * 99)],
+    {uuid.UUID(int=7): 1, dt.date(2024, 2, 29): 2, decimal.Decimal("0.1"): 3},
 ]
 
 
@@ -198,6 +207,8 @@ def test_only_loaded_classes_with_the_same_fields_are_found(signature, monkeypat
     ("value", "name"),
     [
         (object(), "object"),
+        (dt.time(tzinfo=dt.tzinfo()), "zone is a datetime.tzinfo"),
+        ({1 << 20_000}, "over 16,384 bits"),
         (collections.OrderedDict(), "OrderedDict"),
         (enum.IntEnum("Colour", "red").red, "Colour"),
         (np.array([None]), "dtype object"),
@@ -238,6 +249,8 @@ def test_every_cut_and_every_changed_byte_is_refused():
 REFUSED = {
     "not data that aiorun saved": b"\x80\x04K\x01.",
     "version 2": forge(1, version=2),
+    "bad time zone": forge({"$time": ["time", [], "../zone", 0]}),
+    "No time zone found": forge({"$time": ["time", [], "Nowhere/Land", 0]}),
     "extra bytes": forge(1) + b"\n",
     "checksum": forge(1).replace(b"\x001", b"\x002"),
     "too deep": forge(b'["\\\\",' * 5000),

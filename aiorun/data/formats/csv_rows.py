@@ -60,7 +60,7 @@ class CsvFormat(TextFormat):
                 self.open(first) as raw,
             ):
                 header = read_header(Text(raw, self), self.delimiter, self.names, self.skip_lines)
-                format.first = header and (first.name, header.names)
+                format.first = (first.name, header.names) if header else None
         return format
 
     def read(self, file: File, mark: Mark, part: Part) -> Generator[Piece, None, None]:

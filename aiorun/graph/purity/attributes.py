@@ -21,6 +21,8 @@ METHODS = {
     **rules("split rsplit splitlines", Gives.NEW),
     # A string's splits it, and an array's reorders it in place.
     **rules("partition", Gives.ATOM, stores=Stores.NOTHING),
+    # Dates. Not `timestamp` or `astimezone`, which may read the process's own zone.
+    **rules("date isoformat isoweekday strftime toordinal total_seconds weekday", Gives.ATOM),
     # Containers.
     **rules(
         "count index __contains__ isdisjoint issubset issuperset", Gives.ATOM, order=Order.NONE
@@ -99,6 +101,7 @@ MEASURES = frozenset(
     {"shape", "ndim", "size", "dtype", "itemsize", "nbytes", "eps", "tiny", "__name__"}
     | {"lineno", "end_lineno", "col_offset", "end_col_offset", "lastgroup", "lastindex"}
     | {"scheme", "netloc", "hostname", "port", "path", "query", "fragment"}
+    | {"year", "month", "day", "hour", "minute", "second", "microsecond", "days", "seconds"}
 )
 
 # Attributes whose values may be parts or views of their object.

@@ -82,6 +82,7 @@ _known_frozensets: dict[int, tuple[weakref.ref[Any], Shape]] = {}
 
 # Looking a class up by id, unlike by hash, cannot call its metaclass.
 _ATOM_IDS = frozenset(map(id, _ATOMS))
+_DATE_IDS = frozenset(map(id, plain.DATES))
 _DATA_IDS = frozenset(map(id, _DATA))
 _INERT_CLASS_MEMBERS = frozenset(
     {"__module__", "__doc__", "__dict__", "__weakref__", "__firstlineno__", "__static_attributes__"}
@@ -212,6 +213,8 @@ def _describe(target: Any) -> Shape:
         return Shape(Kind.MISSING)
     if id(cls) in _ATOM_IDS:
         return _ATOM
+    if id(cls) in _DATE_IDS:
+        return _ATOM if plain.all_immutable([target]) else Shape(Kind.OBJECT, False)
     if cls is frozenset:
         return _describe_frozenset(target)
     if id(cls) in _DATA_IDS:
@@ -267,7 +270,7 @@ def _describe_data(target: Any) -> Shape:
         if len(target) <= _MAX_COLLECTION and cls is dict and _are_scalars(target):
             return Shape(Kind.COLLECTION, (cls, tuple(target)))
         return Shape(Kind.OBJECT, False)
-    others = within - _ATOMS - {tuple}
+    others = within - _ATOMS - plain.DATES - {tuple}
     if cls is tuple and not others:
         return _ATOM
     layout = Layout(

@@ -1,4 +1,5 @@
 import datetime
+import decimal
 
 import numpy as np
 import pytest
@@ -58,6 +59,18 @@ def test_broken_files_and_columns(path):
     pq.write_table(pa.table([[1], [2]], names=["a", "a"]), path)
     with pytest.raises(DataLossError, match="more than one column is named 'a'"):
         list(Dataset.read_parquet(path))
+
+
+async def test_a_shuffle_buffer_of_times_and_decimals_can_be_saved(path, assert_resumes):
+    table = {
+        "at": pa.array(range(6), pa.timestamp("s", "Europe/Berlin")),
+        "day": pa.array(range(6), pa.date32()),
+        "price": [decimal.Decimal(n) / 4 for n in range(6)],
+    }
+    pq.write_table(pa.table(table), path)
+    seen = []  # an effect, so that the rows are stored instead of read again
+    rows = Dataset.read_parquet(path).map(lambda row: seen.append(row) or row)
+    assert len(await assert_resumes(rows.shuffle(4, seed=0))) == 6
 
 
 def test_nanoseconds_are_kept(path):

@@ -1,11 +1,16 @@
+import datetime as dt
+import decimal
 import enum
 import io
+import locale
+import uuid
 from collections import Counter, OrderedDict, defaultdict, namedtuple
+from zoneinfo import ZoneInfo
 
 import numpy as np
 import pytest
 
-from aiorun.graph.purity import all_immutable, all_plain
+from aiorun.graph.purity import all_immutable, all_plain, prove
 
 
 class Name(str):
@@ -18,6 +23,14 @@ class Unhashable(type):
 
 RECORDS = np.zeros(2, dtype=[("a", int)])
 IMMUTABLE = [None, True, 1, 1.5, 1j, "a", b"a", range(3), np.float32(1), np.str_("a"), ((), (1,))]
+IMMUTABLE += [
+    dt.date.min,
+    dt.time(tzinfo=dt.UTC),
+    dt.timedelta(1),
+    uuid.UUID(int=1),
+    dt.datetime.max,
+]
+IMMUTABLE += [dt.datetime(2024, 1, 1, tzinfo=ZoneInfo("Asia/Tokyo"))]
 MUTABLE = [[], {"a": [1]}, bytearray(1), np.ones(2), RECORDS, Counter("a"), OrderedDict(a=1)]
 NOT_PLAIN = [
     object(),
@@ -35,6 +48,9 @@ NOT_PLAIN = [
     np.zeros(1, dtype=[("a", object)]),
     np.ma.array([1]),
     RECORDS[0],
+    decimal.Decimal(1),
+    dt.time(tzinfo=dt.tzinfo()),
+    dt.datetime(2024, 1, 1, tzinfo=ZoneInfo.no_cache("Asia/Tokyo")),
     Unhashable("Odd", (), {})(),
 ]
 
@@ -48,6 +64,28 @@ def test_a_value_is_judged_wherever_it_lies(values, plain, immutable):
         for items in ([value], [1, value, "a"], [(1, (value,)), 2]):
             assert (all_plain(items), all_immutable(items)) == (plain, immutable), value
         assert all_plain([[0], {"a": [value]}, np.ones(1)]) == plain, value
+
+
+def test_functions_of_dates():
+    def since(start):
+        return lambda row: ((row["at"] - start).days, row["at"].weekday(), row["at"].year)
+
+    proof = prove(since(dt.datetime(2024, 1, 1, tzinfo=dt.UTC)))
+    assert (proof.pure, proof.process_safe, proof.reads_mutable) == (True, True, None)
+    assert not prove(since(dt.datetime(2024, 1, 1, tzinfo=dt.tzinfo()))).pure
+    for impure in lambda at: at.now(), lambda at: at.timestamp(), lambda _: dt.date.today():
+        assert not prove(impure).pure
+
+
+def test_dates_are_not_plain_where_a_locale_may_name_their_months():
+    try:
+        locale.setlocale(locale.LC_TIME, "C.UTF-8")
+    except locale.Error:
+        pytest.skip("there is no second locale")
+    try:
+        assert not all_plain([dt.date.min])
+    finally:
+        locale.setlocale(locale.LC_TIME, "C")
 
 
 def test_no_items_are_plain():
