@@ -61,7 +61,7 @@ class Graph(Program):
                 inputs += _match(self.traced[name], argument, f"{self.name}'s argument {name}")
         outer: Recorder | None = recorder.get()
         if outer is not None and outer.root is not None:
-            return self._record_call(outer, inputs)
+            return self._record_call(outer, inputs)  # type: ignore[no-any-return]
         inputs = [arg._given if isinstance(arg, Lazy) else arg for arg in inputs]
         for source, argument in zip(self._inputs, inputs, strict=True):
             check_argument(argument, source.name, source.type, source.shape)

@@ -35,7 +35,7 @@ class Layout:
         return built
 
 
-_sequence_layout: Callable[[type[Any]], Layout] = functools.lru_cache(maxsize=256)(Layout)
+_sequence_layout: Callable[..., Layout] = functools.lru_cache(maxsize=256)(Layout)
 
 
 class Nest(NamedTuple):

@@ -144,6 +144,12 @@ class Recorder(Tape):
         if type(result) is not Value and type(result) not in SCALARS:
             result = scan(result)
             for leaf in result.leaves() if type(result) is Nest else (result,):
+                if isinstance(leaf, types.CoroutineType):
+                    leaf.close()
+                    raise TypeError(
+                        f"{self.name} called the coroutine function {leaf.__name__}, which nothing "
+                        "would await. Put @aiorun.op on it"
+                    )
                 if type(leaf) not in SCALARS and _hides_values(leaf):
                     raise TypeError(
                         f"{self.name} returned a {type(leaf).__name__}, in which nothing would be "

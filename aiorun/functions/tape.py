@@ -44,7 +44,7 @@ class Tape:
         self.references: dict[int, int] = {}  # of inputs, by id
         self.borrowed: list[Any] = []
         self.bases: list[Any] = []  # borrowed only while the body runs
-        self.containers: list[tuple[int, Nest]] = []
+        self.containers: dict[int, Nest] = {}  # as they were, by reference
         self.stand_ins: dict[int, Any] = {}
         self.refusal: tuple[Exception, int] | None = None
 
@@ -135,8 +135,11 @@ class Tape:
 
     def container_input(self, nest: Nest) -> int:
         """Take a container of plain values, which the body may go on to change."""
-        reference = self.add_input(nest.container)
-        self.containers.append((reference, nest))
+        reference = self.references.get(id(nest.container), 0)
+        if reference in self.containers and not self.containers[reference].has_changed():
+            return reference
+        reference = self.references[id(nest.container)] = self.add_input(nest.container)
+        self.containers[reference] = nest
         if nest.holds(np.ndarray):
             for leaf in nest.leaves():
                 if isinstance(leaf, np.ndarray):
@@ -148,7 +151,7 @@ class Tape:
         self.root = self.frame = None
         if self.bases:
             borrowing.give_back(self.bases)
-        for reference, nest in self.containers:
+        for reference, nest in self.containers.items():
             if nest.has_changed():
                 self.inputs[~reference] = restore(nest)
 

@@ -23,7 +23,9 @@ from aiorun.optimizer.blocks import SMALLEST_BLOCKED, run_in_blocks
 _WORTH_BLOCKS = 6e6  # estimated nanoseconds; less work does not repay setting blocks up
 
 
-def fused_kernel(is_scalar: list[bool], nodes: list[Node], results: list[int]) -> Kernel:
+def fused_kernel(
+    is_scalar: Sequence[bool], nodes: Sequence[Node], results: Sequence[int]
+) -> Kernel:
     """Return a kernel that runs `nodes`, and gives one result or a tuple of them.
 
     Values are numbered with the operands first (`is_scalar` has an entry for each), then `nodes`.
@@ -43,7 +45,9 @@ def fused_kernel(is_scalar: list[bool], nodes: list[Node], results: list[int]) -
 
 
 class _Fused:
-    def __init__(self, is_scalar: list[bool], nodes: list[Node], results: list[int]) -> None:
+    def __init__(
+        self, is_scalar: Sequence[bool], nodes: Sequence[Node], results: Sequence[int]
+    ) -> None:
         numbered = dict(enumerate(nodes, len(is_scalar)))
         # Slices of the operands ride along, or each one in a stencil would end a run.
         self.views = {i: node for i, node in numbered.items() if node.kernel is GETITEM}

@@ -394,6 +394,19 @@ async def test_an_op_sees_a_list_as_it_was_at_that_line():
     assert await body() == ["a", "a b", "a b c"]
 
 
+async def test_a_read_of_a_container_follows_an_ops_change_to_it():
+    seen, append, count = [], aiorun.op(list.append), aiorun.op(len, pure=True, on="loop")
+    body = aiorun.function(
+        lambda: (count(seen), append(seen, 7), count(seen), aiorun.lazy(seen)[0])
+    )
+    assert await body() == (0, None, 1, 7)
+
+
+async def test_a_coroutine_that_is_not_an_op_is_refused():
+    with pytest.raises(TypeError, match=r"@aiorun\.op"):
+        await aiorun.function(lambda: asyncio.sleep(0))()
+
+
 async def test_an_op_changes_the_callers_own_container():
     store = aiorun.op(lambda cache, x: cache.update(new=x))
     cache = {"old": np.ones(1)}

@@ -4,7 +4,8 @@ Only neighbours fuse, so nothing moves past anything else, and errors keep their
 """
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -27,13 +28,14 @@ def fuse(program: Program) -> Program:
     fused = {member for group in groups.values() for member in group}
     last_use = {source: index for index, node in checked(nodes) for source in node.inputs}
     last_use[program.output] = len(nodes)
+    make = functools.cache(fused_kernel)  # a loop in the body repeats its groups
     builder, numbers = Builder(), [DROPPED] * len(nodes)
     for index, node in checked(nodes):
         if index not in fused:
             numbers[index] = builder.add(node.renumber(numbers))
         elif group := groups.get(index):
             results = [member for member in group if last_use.get(member, 0) > index] or [index]
-            whole = builder.add(_fuse(nodes, group, results).renumber(numbers))
+            whole = builder.add(_fuse(nodes, group, results, make).renumber(numbers))
             for position, member in enumerate(results):
                 numbers[member] = whole
                 if len(results) > 1:
@@ -42,14 +44,16 @@ def fuse(program: Program) -> Program:
     return dataclasses.replace(program, nodes=tuple(builder.nodes), output=output, after=None)
 
 
-def _fuse(nodes: Sequence[Node], group: list[int], results: list[int]) -> Node:
+def _fuse(
+    nodes: Sequence[Node], group: list[int], results: list[int], make: Callable[..., Kernel]
+) -> Node:
     members = set(group)
     operands = [*dict.fromkeys(i for m in group for i in nodes[m].inputs if i not in members)]
     local = {index: position for position, index in enumerate(operands + group)}
-    kernel = fused_kernel(
-        [_is_scalar(nodes[index].kernel) for index in operands],
-        [nodes[member].renumber(local) for member in group],
-        [local[member] for member in results],
+    kernel = make(
+        tuple(_is_scalar(nodes[index].kernel) for index in operands),
+        tuple(nodes[member].renumber(local) for member in group),
+        tuple(local[member] for member in results),
     )
     return Node(kernel, tuple(operands))
 
