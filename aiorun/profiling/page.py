@@ -18,6 +18,7 @@ from aiorun.profiling.timeline import KINDS, colour_of, colours, timeline
 
 _MOST_CHARTS = 8
 _MOST_ROWS = 40
+_ROWS_OF_A_LARGE_GRAPH = 16  # its longest path, and then its slowest steps
 _ROW_HEIGHT = 28  # pixels, as in the style sheet
 _WIDEST_GRAPH = 180
 
@@ -56,10 +57,7 @@ def to_html(recording: Recording) -> str:
     script = (assets / "page.js").read_text(encoding="utf-8")
     data = json.dumps(timeline(recording, palette), separators=(",", ":"))
     sections = [_chart(chart) for chart in analysis.charts[:_MOST_CHARTS]]
-    if (hidden := len(analysis.charts) - _MOST_CHARTS) > 0:
-        sections.append(
-            f'<p class="more">{hidden:,} more pipelines and functions took less time.</p>'
-        )
+    sections.append(_more(len(analysis.charts) - _MOST_CHARTS, "graph"))
     if analysis.work:
         sections.append(_totals(analysis.work, recording.seconds, palette))
     return _PAGE.format(
@@ -91,8 +89,8 @@ def _facts(recording: Recording) -> str:
 
 
 def _chart(chart: Chart) -> str:
-    by_share = sorted(range(len(chart.rows)), key=lambda step: -chart.rows[step].share)
-    rows = {step: chart.rows[step] for step in sorted(by_share[:_MOST_ROWS])}
+    ranked = sorted(enumerate(chart.rows), key=lambda each: (not each[1].critical, -each[1].share))
+    rows = dict(sorted(ranked if len(ranked) <= _MOST_ROWS else ranked[:_ROWS_OF_A_LARGE_GRAPH]))
     graph, width = _graph(rows)
     if chart.kind == "pipeline":
         title = "Pipeline over"
@@ -110,7 +108,7 @@ def _chart(chart: Chart) -> str:
         f"<p>{escape(chart.finding.sentence)}</p></div>"
         f'<div class="chart" style="padding-left:{width}px">{graph}'
         f"{_table(('Step', 'Runs on', *columns), lines)}</div>"
-        f"{_more(len(chart.rows), 'step')}</section>"
+        f"{_more(len(chart.rows) - len(rows), 'step')}</section>"
     )
 
 
@@ -157,7 +155,7 @@ def _totals(works: list[Work], seconds: float, palette: dict[str, str]) -> str:
     columns = "Name", "Kind", "Count", "Median", "99th", "Total", "Share of the time under way"
     return (
         f'<section><div class="heading"><h2>Totals</h2></div>{_table(columns, lines)}'
-        f"{_more(len(works), 'name')}</section>"
+        f"{_more(len(works) - _MOST_ROWS, 'name')}</section>"
     )
 
 
@@ -174,6 +172,4 @@ def _bar(share: float) -> str:
 
 
 def _more(count: int, noun: str) -> str:
-    if count <= _MOST_ROWS:
-        return ""
-    return f'<p class="more">Not shown: {counted(count - _MOST_ROWS, noun)} with less time.</p>'
+    return f'<p class="more">Not shown: {counted(count, f"more {noun}")}.</p>' if count > 0 else ""

@@ -138,6 +138,12 @@ async def test_a_blocked_loop_is_the_bottleneck_even_if_it_gets_no_further_turn(
     assert p.bottleneck().startswith("The event loop is the limit")
 
 
+@pytest.fixture
+def warm():
+    """On a loaded machine, the imports of a first pass could outlast the work under test."""
+    list(Dataset.from_generator(lambda: "ab").map(str, concurrency=2).batch(2))
+
+
 def slowly(x):
     time.sleep(0.03)
     return x
@@ -156,14 +162,14 @@ def slow_source():
         (Dataset.range(4), slowly, "the consumer"),
     ],
 )
-def test_it_names_a_pipelines_slow_step(dataset, consume, culprit):
+def test_it_names_a_pipelines_slow_step(warm, dataset, consume, culprit):
     with profile() as p:
         for element in dataset:
             consume(element)
     assert culprit in p.bottleneck().partition(" is limited by ")[2]
 
 
-def test_a_consumer_that_leaves_early_is_timed_until_it_does():
+def test_a_consumer_that_leaves_early_is_timed_until_it_does(warm):
     with profile() as p, Dataset.range(100).iterator() as iterator:
         next(iterator)
         time.sleep(0.1)

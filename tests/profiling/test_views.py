@@ -95,6 +95,17 @@ def test_a_function_is_limited_by_its_longest_path_and_not_by_its_longest_step(t
     assert (page.tags["circle"], page.tags["path"]) == (4, 3)
 
 
+def test_a_large_graph_shows_its_longest_path_first(tmp_path):
+    shape = tracing.outline("f", (("tiny", ()), ("main", (0,)), *[("aside", ())] * 500))
+    times = (0, 1), (1, 100), *[(0, 50)] * 500
+    p = recorded(
+        *(("node", "", *span, {"outline": shape, "step": n}) for n, span in enumerate(times))
+    )
+    page = Page(p, tmp_path)
+    assert {"tiny", "main"} <= set(page.texts["td"])
+    assert f"Not shown: {502 - page.tags['circle']} more steps." in page.texts["p"]
+
+
 @pytest.mark.parametrize(
     ("spans", "sentence"),
     [
