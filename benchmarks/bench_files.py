@@ -1,6 +1,6 @@
 """Each file reader beside a plain loop, pyarrow and tf.data. Every contestant yields every record.
 
-Name formats as arguments to time only those: lines, jsonl, csv, parquet, tfrecord, example.
+Name formats as arguments to time only those: lines, jsonl, csv, small, parquet, tfrecord, example.
 """
 
 import asyncio
@@ -36,14 +36,14 @@ async def race(title, dataset, plain, tf_dataset=None, count=ROWS):
             pass
 
     async def in_batches():
-        async for batch in dataset.batch(1024, collate=list):
+        async for batch in dataset.batch(256, collate=list):
             drain(batch)
 
     contestants = {
         "aiorun, async for": ours,
         "aiorun, for": lambda: asyncio.to_thread(drain, dataset),
     }
-    contestants["aiorun, lists of 1024"] = in_batches
+    contestants["aiorun, lists of 256"] = in_batches
     contestants |= {name: lambda read=read: drain(read()) for name, read in plain.items()}
     counts = dict.fromkeys(contestants, count)
     if tf_dataset is not None:
@@ -104,6 +104,20 @@ async def csv_(path, tf):
     columns = tf and [tf.int64, tf.float64, tf.string, tf.string]
     theirs = tf and tf.data.experimental.CsvDataset(str(path), columns, header=True)
     await race("CSV", Dataset.read_csv(path, types={"id": int, "score": float}), plain, theirs)
+
+
+async def small(path, tf, files=1000):
+    path.mkdir()
+    for number in range(files):
+        (path / f"{number}.csv").write_text("id,label\n" + f"{number},word\n" * 10)
+
+    def loop():
+        for each in sorted(path.iterdir()):
+            with open(each, encoding="utf-8", newline="") as file:
+                yield from csv.DictReader(file)
+
+    plain = {"plain loop, csv.DictReader": loop}
+    await race("CSV files of ten rows", Dataset.read_csv(path), plain, count=10 * files)
 
 
 async def parquet(path, tf):
@@ -178,7 +192,7 @@ async def example(path, tf, count=10_000):
 async def main():
     tf = peer("tensorflow")
     with tempfile.TemporaryDirectory() as folder:
-        for bench in lines, jsonl, csv_, parquet, tfrecord, example:
+        for bench in lines, jsonl, csv_, small, parquet, tfrecord, example:
             if (name := bench.__name__.rstrip("_")) in (sys.argv[1:] or [name]):
                 await bench(Path(folder, name), tf)
 

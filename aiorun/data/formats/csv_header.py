@@ -18,6 +18,7 @@ TITLE_HINT = "if a title comes before the header, pass skip_lines="
 
 _DELIMITERS = ",;\t|"
 _SAMPLE_ROWS = 20
+_BLANK = re.compile(r'(?:[\s,;|]|""(?!"))*+')  # a row of empty cells
 
 
 def _private_csv() -> Any:
@@ -50,7 +51,9 @@ def read_header(
         block.lines for block in text.blocks(Mark(), keep_ends=True)
     )
     filled = (
-        item for item in enumerate(lines, 1) if item[0] > skip_lines and item[1].strip(" \t\r\n,;")
+        item
+        for item in enumerate(lines, 1)
+        if item[0] > skip_lines and not _BLANK.fullmatch(item[1])
     )
     if (first := next(filled, None)) and (declared := re.fullmatch(r'sep=([^"\r\n])\s*', first[1])):
         skip_lines = first[0]  # Excel's convention
@@ -103,15 +106,11 @@ def _dialect(delimiter: str, header: str) -> dict[str, Any]:
     return {"delimiter": delimiter, "skipinitialspace": spaced, "strict": True}
 
 
-def _widths(sample: list[str], delimiter: str) -> list[int]:
-    # A delimiter inside quotes must not count, even when the quotes follow another delimiter.
-    text = re.sub(r'(?<![^,;\t|\r\n ])"[^"]*(?:""[^"]*)*"', "x", "".join(sample))
-    rows = filter(str.strip, re.split(r"[\r\n]", text))
-    return [row.count(delimiter) + 1 for row in itertools.islice(rows, _SAMPLE_ROWS)]
-
-
 def _choose_delimiter(sample: list[str], where: str) -> str:
-    widths = {delimiter: _widths(sample, delimiter) for delimiter in _DELIMITERS}
+    # A delimiter inside quotes must not count, even when the quotes follow another delimiter.
+    text = re.sub(r'"(?<![^,;\t|\r\n ]")[^"]*(?:""[^"]*)*"', "x", "".join(sample))
+    rows = list(filter(str.strip, text.replace("\r", "\n").split("\n")))[:_SAMPLE_ROWS]
+    widths = {delimiter: [row.count(delimiter) + 1 for row in rows] for delimiter in _DELIMITERS}
     found = [delimiter for delimiter, counts in widths.items() if counts[0] > 1]
     steady = [delimiter for delimiter in found if len(set(widths[delimiter])) == 1]
     if len(choices := steady or found) > 1:

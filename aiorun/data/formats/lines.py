@@ -40,8 +40,7 @@ class LineFormat(TextFormat):
                     number += len(run)
 
     def parse(self, lines: list[str], first: int, text: Text) -> Iterator[list[Any] | Exception]:
-        filled = itertools.filterfalse(str.isspace, filter(None, lines))
-        yield list(filled) if self.skip_blank else lines
+        yield list(filter(str.lstrip, lines)) if self.skip_blank else lines
 
 
 class JsonlFormat(LineFormat):

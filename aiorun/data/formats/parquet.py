@@ -41,11 +41,11 @@ class ParquetFormat(Format):
                 row, stop = part.of(table.metadata.num_rows)
                 row = max(row, mark.offset)
                 for batch in _batches(table, names, row, stop) if row < stop else ():
-                    columns = [_values(batch.column(name)) for name in names]
+                    columns = [_values(batch, name, where) for name in names]
                     yield Mark(row), list(map(make, *columns))
                     row += len(batch)
                     where = f"{file.name}, from row {row + 1}"
-            except (arrow.ArrowException, OSError, ValueError, OverflowError) as error:
+            except (arrow.ArrowException, OSError, UnicodeError) as error:
                 # Arrow reports bad bytes as a bare OSError, which a real one from below never is.
                 is_bare = type(error) is OSError and error.errno is None
                 if isinstance(error, OSError | MemoryError) and not is_bare:
@@ -61,11 +61,15 @@ class ParquetFormat(Format):
         return names
 
 
-def _values(column: Any) -> list[Any]:
+def _values(batch: Any, name: str, where: str) -> list[Any]:
+    column = batch.column(name)
     # Python's times stop at microseconds. Arrow would fail, or use pandas if that is installed.
     if str(column.type).startswith(("timestamp[ns", "duration[ns")):
         return list(column.to_numpy(zero_copy_only=False))
-    return column.to_pylist()  # type: ignore[no-any-return]
+    try:
+        return column.to_pylist()  # type: ignore[no-any-return]
+    except (ValueError, OverflowError) as error:
+        raise DataLossError(f"{where}: Python cannot hold a value of {name!r}: {error}") from error
 
 
 def _batches(table: Any, names: list[str], start: int, stop: int) -> Iterator[Any]:

@@ -1,7 +1,9 @@
 """Makes a dict of each row of a table."""
 
 import collections
+import functools
 from collections.abc import Callable, Mapping, Sequence
+from types import CodeType
 from typing import Any
 
 from aiorun.errors import InvalidArgumentError
@@ -15,13 +17,20 @@ def row_maker(
     A dict display is twice as fast as `dict(zip(...))`. Only column numbers enter the code.
     """
     scope: dict[str, Any] = {}
-    items = []
     for i, name in enumerate(names):
         scope[f"name{i}"], scope[f"convert{i}"] = name, converters.get(name)
-        value = f"convert{i}(cell{i}) if cell{i} else None" if name in converters else f"cell{i}"
-        items.append(f"name{i}: {value}")
-    cells = ", ".join(f"cell{i}" for i in range(len(names)))
-    return eval(f"lambda {cells}: {{{', '.join(items)}}}", scope)  # type: ignore[no-any-return]
+    code = _row_code(tuple(name in converters for name in names))
+    return eval(code, scope)  # type: ignore[no-any-return]
+
+
+@functools.lru_cache(16)  # compiling takes longer than reading a small file
+def _row_code(converted: tuple[bool, ...]) -> CodeType:
+    cells = ", ".join(f"cell{i}" for i in range(len(converted)))
+    items = ", ".join(
+        f"name{i}: convert{i}(cell{i}) if cell{i} else None" if convert else f"name{i}: cell{i}"
+        for i, convert in enumerate(converted)
+    )
+    return compile(f"lambda {cells}: {{{items}}}", "<row>", "eval")
 
 
 def repeated(names: Sequence[str]) -> list[str]:

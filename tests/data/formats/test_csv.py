@@ -19,6 +19,8 @@ ROWS = [{"id": "01", "note": "a, b; c"}, {"id": "2", "note": ""}]
         '"id"|"note"\n"01"|"a, b; c"\n"2"|""\n',
         'id, note\n01, "a, b; c"\n2, \n',
         'sep=;\nid;note\n01;"a, b; c"\n2;\n',
+        '"",""\n"id","note"\n"01","a, b; c"\n"2",""\n',
+        "|\n\xa0\nid|note\n01|a, b; c\n2|\n",
         ',,,\nid,note,,\n01,"a, b; c",,\n,,,\n2,,,\n,,,\n',
     ],
 )

@@ -85,3 +85,9 @@ def test_sparks_timestamps_reach_past_the_range_of_nanoseconds(path):
     rows = [{"until": datetime.datetime(9999, 12, 31)}]
     pq.write_table(pa.Table.from_pylist(rows), path, use_deprecated_int96_timestamps=True)
     assert list(Dataset.read_parquet(path)) == rows
+
+
+def test_a_value_that_python_cannot_hold_names_its_column(path):
+    pq.write_table(pa.table({"day": pa.array([2**30], pa.date32())}), path)
+    with pytest.raises(DataLossError, match=r"rows\.parquet: Python cannot hold a value of 'day'"):
+        list(Dataset.read_parquet(path))
