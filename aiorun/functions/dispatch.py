@@ -166,18 +166,23 @@ class Dispatcher:
         if runtime.log_placement:
             self._report(runtime, device, site.placement.reason if moved else "asks for it")
         shipper = site.shipper(call.kernel, self._setup)
-        ended = asyncio.Event()
-        hooks = {} if attempt is None else {"on_start": attempt.start, "on_end": ended.set}
+        arrivals = itertools.count(1)
+
+        def end() -> None:
+            # The pool comes here, and so does a cancelled caller. The later one ends the attempt.
+            if attempt is not None and next(arrivals) == 2:
+                attempt.end()
+
+        hooks = {} if attempt is None else {"on_start": attempt.start, "on_end": end}
         site.in_processes += 1
         turns = max(1, site.in_processes / pool.size)  # its own, and those it awaits
         start = time.monotonic()
         try:
             result = await pool.run(shipper, call.args, call.kwargs, **hooks)
         except asyncio.CancelledError:
-            if attempt is not None and attempt.holds_others_back and not runtime.closed:
-                # The pool tells only this loop. A task ends with the loop, so no slot is lost.
+            if attempt is not None:
                 attempt.on_worker = True
-                runtime.spawn(ended.wait()).add_done_callback(lambda _: attempt.end())
+                end()
             raise
         finally:
             site.in_processes -= 1

@@ -36,11 +36,10 @@ _jitter = random.SystemRandom()  # leaves the user's seeded sequence alone
 class Attempt:
     """One try at a call. The device that runs it says when the work starts and ends."""
 
-    def __init__(self, timeout: float | None, slots: Slots | None, last: bool) -> None:
+    def __init__(self, timeout: float | None, slots: Slots | None) -> None:
         self.timeout = timeout
         self.deadline = math.inf  # by `time.monotonic()`, for threads to poll
         self.expiry = None if timeout is None else asyncio.timeout(None)
-        self.holds_others_back = slots is not None or not last
         self.on_worker = False  # if so, the work may outlive its caller, and the device ends it
         self.on_start: Callable[[], None] | None = None  # called on the loop, by `leave` at latest
         self._slots = slots
@@ -146,7 +145,7 @@ class Policy:
         """Await `work(attempt)` until an attempt succeeds or no more are allowed."""
         failures = 0
         while True:
-            attempt = Attempt(self._timeout, self._slots, last=failures == self._retries)
+            attempt = Attempt(self._timeout, self._slots)
             if self._slots is not None:
                 await self._slots.acquire()
             try:

@@ -59,6 +59,8 @@ class Call:
         self._post(self._deliver_start)
 
     def end(self, returned: bool, value: Any) -> None:
+        if self._on_end is not None:
+            self._on_end()  # from here, since the caller's loop may have closed
         self._post(self._deliver_end, returned, value)
 
     def _post(self, callback: Callable[..., None], *args: Any) -> None:
@@ -70,8 +72,6 @@ class Call:
             self._on_start()
 
     def _deliver_end(self, returned: bool, value: Any) -> None:
-        if self._on_end is not None:
-            self._on_end()
         if not self.outcome.done():
             self.outcome.set_result((returned, value))
 

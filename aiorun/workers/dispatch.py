@@ -156,9 +156,12 @@ class _Waiter:
         self, loop: asyncio.AbstractEventLoop, copy: Any, on_start: Hook, on_end: Hook
     ) -> None:
         self.done: asyncio.Future[tuple[int, Parcel | Future[Any]]] = loop.create_future()
-        self._loop, self._copy, self._on_start, self._on_end = loop, copy, on_start, on_end
+        self._loop, self._copy, self._on_start = loop, copy, on_start
+        self._on_end = [] if on_end is None else [on_end]  # popped, by whichever thread is first
 
     def report(self, outcome: Outcome) -> None:
+        if isinstance(outcome, Exception) or outcome[0] != channels.STARTED:
+            self.end()  # from here, since the loop may have closed
         news: Any = outcome
         if not isinstance(outcome, Exception) and outcome[1].files and outcome[1].cost > LOOP_LIMIT:
             # The worker may be waiting to pour, so start now, even if this call's loop is stopped.
@@ -177,7 +180,6 @@ class _Waiter:
             if self._on_start is not None and not self.done.done():
                 self._on_start()
             return
-        self.end()
         if self.done.done():
             return
         if isinstance(news, Exception):
@@ -186,9 +188,11 @@ class _Waiter:
             self.done.set_result(news)
 
     def end(self) -> None:
-        on_end, self._on_end = self._on_end, None
-        if on_end is not None:
-            on_end()
+        try:
+            on_end = self._on_end.pop()
+        except IndexError:
+            return
+        on_end()
 
 
 def _pack_request(request: object, limit: int = sys.maxsize) -> Parcel:

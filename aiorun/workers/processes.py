@@ -70,7 +70,7 @@ class ProcessPool:
             args: Copied to the worker, except for shared arrays.
             on_start: Called on this loop when the function itself starts: after the wait in the
                 queue, the worker's start and `setup`.
-            on_end: Called once on this loop when no worker has the call or ever will. For a
+            on_end: Called once, on any thread, when no worker has the call or ever will. For a
                 cancelled call, that may be as late as the end of the grace period.
 
         Raises:

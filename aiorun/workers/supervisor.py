@@ -252,6 +252,8 @@ class Supervisor:
     def _kill_for(self, number: int) -> None:
         with self._lock:
             self._collect_all()  # the caller's loop may be gone
+            if number in self._posted:  # queued or in its setup: its end must not go unread
+                self._deadlines.append((time.monotonic() + self._grace, number))
             for index, worker in self._workers.items():
                 if number == _EVERY_CALL:
                     worker.kill()

@@ -228,6 +228,23 @@ def test_a_slot_comes_back_from_a_process_after_its_loop_has_closed():
             asyncio.run(work())
 
 
+def test_a_slot_comes_back_from_a_process_call_that_the_loops_end_cancelled():
+    started = aiorun.shared_array(1, bool)
+
+    @op(on="process", limit=1)
+    def work(endless):
+        started[0] = True
+        return poll_until_cancelled() if endless else "done"
+
+    async def leave_one_running():
+        task = asyncio.create_task(work(True))
+        await until(started.any)
+        return task
+
+    assert asyncio.run(leave_one_running()).cancelled()
+    assert asyncio.run(asyncio.wait_for(work(False), 10)) == "done"
+
+
 @pytest.mark.parametrize("on", ["loop", "thread", "process"])
 async def test_a_timeout_reaches_polling_work(on):
     with pytest.raises(aiorun.DeadlineExceededError):

@@ -124,13 +124,13 @@ async def test_on_start_waits_for_the_queue_and_for_setup(pool, flags):
 
 async def test_setup_is_not_killed_for_a_caller_that_left(pool, flags):
     shipped = ship(lambda pid: flags.fill(0), setup=lambda: hold(flags, 0))
-    ended = asyncio.Event()
+    ended = threading.Event()
     caller = asyncio.create_task(pool.run(shipped, on_end=ended.set))
     await until(lambda: flags[0])
     caller.cancel()
     await asyncio.sleep(0.6)  # past the grace period
     flags[-1] = 1
-    await ended.wait()
+    await until(ended.is_set)
     assert psutil.pid_exists(flags[0]) and flags[-1]
 
 
@@ -179,12 +179,12 @@ async def test_a_running_call_sees_its_cancellation(pool, flags, how):
 
 
 async def test_a_call_that_ignores_cancellation_is_killed_alone(pool, flags):
-    ended = asyncio.Event()
+    ended = threading.Event()
     stubborn = call(pool, hold, flags, 0, on_end=ended.set)
     bystander = call(pool, hold, flags, 1)
     await until(lambda: flags[:2].all())
     stubborn.cancel()
-    await ended.wait()
+    await until(ended.is_set)
     assert not psutil.pid_exists(flags[0])
     flags[-1] = 1
     assert await bystander == flags[1]
