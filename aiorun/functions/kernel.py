@@ -18,7 +18,7 @@ from aiorun.workers.slots import Slots
 class Setup:
     """Calls `fn` once in each process and keeps the result. After a failure, it tries again."""
 
-    def __init__(self, key: bytes, fn: Callable[[], Any] | None = None) -> None:
+    def __init__(self, key: int, fn: Callable[[], Any] | None = None) -> None:
         self.key = key
         self.fn = fn
         self.ready = False
@@ -29,7 +29,10 @@ class Setup:
 
     @classmethod
     def of(cls, fn: Callable[[], Any]) -> "Setup":
-        return cls(os.urandom(16), fn)
+        """Return a new one. Workers keep their results for as long as it lives."""
+        setup = cls(-1 - int.from_bytes(os.urandom(8)) // 2, fn)  # shipments count up from 1
+        weakref.finalize(setup, role.evict, setup.key).atexit = False
+        return setup
 
     def result(self) -> Any:
         if not self.ready:
@@ -58,14 +61,13 @@ class Setup:
 
 # However often a setup is sent to a process, it is one object there. A copy that came from
 # elsewhere is kept alive, since the next call brings a new kernel that must find its result.
-_setups: weakref.WeakValueDictionary[bytes, Setup] = weakref.WeakValueDictionary()
+_setups: weakref.WeakValueDictionary[int, Setup] = weakref.WeakValueDictionary()
 
 
-def _arrive(key: bytes) -> Setup:
+def _arrive(key: int) -> Setup:
     setup = _setups.get(key)
     if setup is None:
-        setup = Setup(key)
-        role.residents.get().append(setup)
+        setup = role.residents.get()[key] = Setup(key)
     return setup
 
 

@@ -15,7 +15,7 @@ HEADER: Final = struct.Struct("3q")
 
 # To whichever worker is free. A call carries its number and its slot on the board.
 CALL, STOP = range(2)
-# To one worker, with a function's key: here it is, or it will not be called again.
+# To one worker, with a function's key: here it is, or it (or a setup) is no longer needed.
 SHIPMENT, FORGET = range(2, 4)
 # To the supervisor, with the worker's number. WANT adds a function's key, and ENDED the exit code.
 READY, WANT, ENDED, WAKE = range(4, 8)

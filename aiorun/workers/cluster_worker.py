@@ -87,7 +87,7 @@ class _Token(CancelToken):
 
 
 _held: dict[str, _Held] = {}
-_residents: dict[str, list[object]] = {}  # by client
+_residents: dict[str, dict[int, object]] = {}  # by client
 _running: dict[str, CancelToken] = {}
 
 
@@ -110,7 +110,7 @@ def _call(worker: Any, order: Order, token: CancelToken) -> tuple[int, bytes]:
     _check_fit(order)
     role.device = "cluster"
     worker.stream_handlers.update(_HANDLERS)
-    role.residents.set(_residents.setdefault(order.client, []))
+    role.residents.set(_residents.setdefault(order.client, {}))
     fn, classes = _load(worker, order, order.function)
     errors, args = inflate(order.request or _fetch(worker, order, order.key))
     if order.setup is not None:
@@ -178,7 +178,7 @@ def _free(key: str) -> None:
 
 def _abandon(key: str) -> None:
     """Stop the calls of the client with this id, and free all that it sent."""
-    _residents.pop(key, []).clear()  # Dask may keep a copy of a context that refers to the list
+    _residents.pop(key, {}).clear()  # Dask may keep a copy of a context that refers to them
     for each in [*_held, *_running]:
         if key in each:
             _cancel(each)

@@ -150,6 +150,7 @@ class _Worker:
         else:
             self.functions.pop(key, None)
             self.setups.pop(key, None)
+            role.residents.get().pop(key, None)
 
 
 def _whole(parcel: Parcel | None) -> Parcel:

@@ -7,6 +7,7 @@ rest (a worker's start, its death, its request for a function) is for the superv
 """
 
 import contextlib
+import functools
 import itertools
 import os
 import select
@@ -17,7 +18,7 @@ from collections import deque
 from collections.abc import Callable
 
 from aiorun.errors import FailedPreconditionError, ResourceExhaustedError, WorkerCrashedError
-from aiorun.workers import channels
+from aiorun.workers import channels, role
 from aiorun.workers.channels import Board, Channel
 from aiorun.workers.children import Child, describe_exit
 from aiorun.workers.parcels import Parcel
@@ -75,6 +76,8 @@ class Supervisor:
         self._wanted = 0  # the workers to keep up even with nothing to do
         self._false_starts = 0  # workers in a row that died before they were ready
         self._closed = False
+        self._evict = functools.partial(_forget, self.owner, self._workers)
+        role.evictors.append(self._evict)
 
         self._thread = threading.Thread(target=self._serve, name="aiorun-processes", daemon=True)
         self._thread.start()
@@ -224,6 +227,7 @@ class Supervisor:
                     self._kill_for(self._deadlines.popleft()[1])
                     continue
             self._handle(*self._events.take())
+        role.evictors.remove(self._evict)
 
     def _handle(self, kind: int, index: int, number: int, _: Parcel | None) -> None:
         self._spent.clear()
@@ -243,7 +247,7 @@ class Supervisor:
             shipped = shipped.setup
         if shipped not in self._watched:
             self._watched.add(shipped)
-            weakref.finalize(shipped, _forget, self.owner, self._workers, key).atexit = False
+            weakref.finalize(shipped, self._evict, key).atexit = False
         try:
             worker.inbox.post(channels.SHIPMENT, key, 0, shipped.parcel)
         except OSError:

@@ -239,6 +239,21 @@ def slow_setup():
     time.sleep(0.2)
 
 
+async def test_a_worker_drops_the_setup_of_an_op_that_is_gone():
+    dropped = aiorun.shared_array(1, bool)
+
+    class Model:
+        def __del__(self):
+            dropped[0] = True
+
+    predict = op(lambda model: 1, on="process", setup=Model)
+    await predict()
+    assert not dropped[0]
+    del predict
+    gc.collect()
+    await until(dropped.any)
+
+
 async def test_a_process_op_called_in_a_worker_stays_there():
     @op(on="process", limit=1, setup=os.getpid)
     def inner(pid):
