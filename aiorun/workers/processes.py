@@ -15,7 +15,7 @@ from aiorun.workers.remote_errors import portable
 from aiorun.workers.shipping import Shipped, Shipper, ship
 
 if TYPE_CHECKING:
-    from aiorun.workers.dispatch import Dispatcher
+    from aiorun.workers.courier import Courier
 
 __all__ = ["ProcessPool", "Shipped", "Shipper", "portable", "ship"]
 
@@ -32,7 +32,7 @@ class ProcessPool:
         self._grace = check_positive("grace", grace)
         self._lock = threading.Lock()
         self._closed = False
-        self._opening: Future[Dispatcher] | None = None
+        self._opening: Future[Courier] | None = None
         self._owner = os.getpid()
 
     @property
@@ -80,12 +80,12 @@ class ProcessPool:
             raise TypeError(f"run takes a shipped function: pass ship({name_of(shipped)})")
         try:
             opening = self._open()
-            dispatcher = opening.result() if opening.done() else await asyncio.wrap_future(opening)
+            courier = opening.result() if opening.done() else await asyncio.wrap_future(opening)
         except BaseException:
             if on_end is not None:
                 on_end()
             raise
-        return await dispatcher.run(shipped, args, on_start, on_end)
+        return await courier.run(shipped, args, on_start, on_end)
 
     def close(self) -> None:
         """Cancel the calls that are left, and block until every worker has gone."""
@@ -99,7 +99,7 @@ class ProcessPool:
             self._finalizer.detach()
             self._opening = None
 
-    def _open(self) -> "Future[Dispatcher]":
+    def _open(self) -> "Future[Courier]":
         with self._lock:
             if self._closed:
                 raise FailedPreconditionError("the process pool is closed")
@@ -118,28 +118,28 @@ class ProcessPool:
             return opening
 
 
-def _create(opening: "Future[Dispatcher]", size: int, grace: float) -> None:
+def _create(opening: "Future[Courier]", size: int, grace: float) -> None:
     """Set up a pool on a thread, since the imports alone would stall a loop."""
     try:
         if os.name != "posix":
             raise FailedPreconditionError('worker processes need a POSIX system: use on="thread"')
-        from aiorun.workers.dispatch import Dispatcher
+        from aiorun.workers.courier import Courier
 
-        opening.set_result(Dispatcher(size, grace))
+        opening.set_result(Courier(size, grace))
     except Exception as error:
         opening.set_exception(error)
 
 
-def _succeeded(opening: "Future[Dispatcher]") -> bool:
+def _succeeded(opening: "Future[Courier]") -> bool:
     return opening.done() and opening.exception() is None
 
 
-def _warm(opening: "Future[Dispatcher]") -> None:
+def _warm(opening: "Future[Courier]") -> None:
     if _succeeded(opening):
         opening.result().supervisor.warm()
 
 
-def _abandon(opening: "Future[Dispatcher]") -> None:
+def _abandon(opening: "Future[Courier]") -> None:
     # Garbage collection must not block whatever it interrupts.
     opening.add_done_callback(
         lambda done: done.result().close(wait=False) if _succeeded(done) else None

@@ -47,7 +47,7 @@ class _Line:
         self.loop.remove_reader(self.supervisor.results.fileno())
 
 
-class Dispatcher:
+class Courier:
     """All that a pool needs once it is used: a supervisor, and threads for large copies."""
 
     def __init__(self, size: int, grace: float) -> None:
