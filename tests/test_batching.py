@@ -299,6 +299,15 @@ async def test_a_batch_that_nobody_wants_is_cancelled_and_the_next_waits_for_its
     assert (await later, inside.peak) == ("next", 1)
 
 
+async def test_a_model_that_calls_itself_gets_an_error_and_does_not_hang():
+    @aiorun.batched
+    async def predict(items):
+        return [await predict(item) for item in items]
+
+    with pytest.raises(aiorun.FailedPreconditionError, match="its own batch"):
+        await predict(1)
+
+
 async def test_no_context_reaches_the_model_or_another_batch():
     user = contextvars.ContextVar("user", default=None)
 

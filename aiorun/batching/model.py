@@ -19,7 +19,7 @@ _POLL_SECONDS = 0.05
 class BoundModel(NamedTuple):
     """The function as an op, bound to its instance if it is a method."""
 
-    op: Op[[list[Any]], Any]
+    op: Any  # an `Op`
     pure: bool
 
     def results_of(self, returned: Any, count: int) -> list[Any]:

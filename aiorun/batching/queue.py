@@ -18,6 +18,8 @@ from aiorun.batching.model import BoundModel
 from aiorun.errors import FailedPreconditionError, ResourceExhaustedError, contain
 from aiorun.runtime import Runtime
 
+_HEAD_START_TURNS = 3  # of the loop: what a new task needs to hand a call to a thread
+
 
 class Limits(NamedTuple):
     max_size: int
@@ -60,6 +62,11 @@ class _Batch:
             self.task.cancel()
 
 
+_enclosing_batch: contextvars.ContextVar[_Batch | None] = contextvars.ContextVar(
+    "aiorun.batch", default=None
+)
+
+
 class Queue:
     """Forms batches for `model`, oldest first, and calls `on_idle` when nothing is left to do."""
 
@@ -86,6 +93,11 @@ class Queue:
         return sum(bool(batch.requests) for batch in self._batches.copy())
 
     async def submit(self, item: Any, key: Hashable, size: int) -> Any:
+        if _enclosing_batch.get() in self._batches:
+            raise FailedPreconditionError(
+                f"{self._model.op.name} was called from its own batch, which it would wait for: "
+                "call the function without @batched there"
+            )
         if self._depth >= self._limits.max_queue:
             raise ResourceExhaustedError(
                 f"{self._model.op.name} has {self._depth} items waiting, which is its max_queue"
@@ -133,7 +145,7 @@ class Queue:
             batch = self._next = _Batch()
             self._batches.add(batch)
             try:
-                task = batch.task = contextvars.Context().run(self._runtime.spawn, self._run(batch))
+                task = contextvars.Context().run(self._runtime.spawn, self._run(batch))
             except FailedPreconditionError:
                 self._end(batch, interrupted=True)
             else:
@@ -156,10 +168,12 @@ class Queue:
             for request in _wanted(batch.requests):
                 message = f"the runtime closed before {self._model.op.name} finished"
                 request.answer.set_result(FailedPreconditionError(message))
-        batch.requests = []  # a cycle, which would keep items and results until a collection
+        batch.requests, batch.task = [], None  # cycles, which would keep items and results
         self._advance()
 
     async def _run(self, batch: _Batch) -> None:
+        batch.task = asyncio.current_task()
+        _enclosing_batch.set(batch)
         if group := await self._ready_group():
             self._fill(batch, group)
         self._next = None
@@ -216,6 +230,13 @@ class Queue:
             for half in (requests[:middle], requests[middle:]):
                 if wanted := _wanted(half):
                     await self._compute(wanted)
+            return
+        # Callers keep the loop busy once they are answered, so the next batch sets off first.
+        self._answer(requests, results, _HEAD_START_TURNS if self._depth else 0)
+
+    def _answer(self, requests: list[_Request], results: list[Any], turns_to_wait: int) -> None:
+        if turns_to_wait:
+            self._loop.call_soon(self._answer, requests, results, turns_to_wait - 1)
             return
         for request, result in zip(requests, results, strict=True):
             if not request.answer.done():

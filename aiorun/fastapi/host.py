@@ -4,29 +4,32 @@ import asyncio
 import contextlib
 import multiprocessing
 import os
-from collections.abc import AsyncIterator, Callable
+import sys
+from collections.abc import AsyncIterator, Awaitable, Callable
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from aiorun.errors import FailedPreconditionError
 from aiorun.runtime import Runtime
+from aiorun.workers.blas import limit_blas
 from aiorun.workers.cpus import available_cpus
 
 STREAM_ERRORS = "aiorun.stream_errors"  # the key, in a scope, of a list of what cut its body short
 
 _SECONDS_TO_DRAIN = 5.0
 _POLL_SECONDS = 0.01
+_SWITCH_SECONDS = 0.0005
 
 
 class Host:
-    """Opens and closes the runtime with the app, and makes it current in each request."""
+    """Opens and closes the runtime with the app."""
 
     def __init__(self, given: Runtime | Callable[[], Runtime] | None, warm_processes: bool) -> None:
         self._given = given
         self._warm_processes = warm_processes
         # Without a lifespan, as in a mounted app, None leaves in force whichever one is current.
-        self._runtime = given if isinstance(given, Runtime) else None
-        self._requests: set[object] = set()
+        self.runtime = given if isinstance(given, Runtime) else None
+        self.requests: set[object] = set()
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -42,9 +45,11 @@ class Host:
                 await stack.enter_async_context(runtime)
             except FailedPreconditionError:  # whoever entered it will close it
                 stack.enter_context(runtime.activate())
-            stack.callback(setattr, self, "_runtime", self._runtime)
-            self._runtime = runtime
+            stack.callback(setattr, self, "runtime", self.runtime)
+            self.runtime = runtime
             await runtime.run_blocking(self._warm, runtime)
+            if self._given is None:
+                await _make_room_for_the_loop(runtime, stack)
             yield
 
     def _warm(self, runtime: Runtime) -> None:
@@ -56,27 +61,45 @@ class Host:
         """Give the requests that are still running, or cleaning up, a while to end."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_SECONDS_TO_DRAIN):
-                while self._requests:
+                while self.requests:
                     await asyncio.sleep(_POLL_SECONDS)
 
-    async def serve(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
-        """Call `app`, which includes all the middleware."""
+
+class Hosted:
+    """An app's outermost middleware, which makes its runtime current."""
+
+    def __init__(self, app: ASGIApp, host: Host) -> None:
+        self.app = app
+        self.host = host
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
-            return await app(scope, receive, send)
+            return await self.app(scope, receive, send)
         stream_errors = scope.setdefault(STREAM_ERRORS, [])
 
-        async def forward(message: Message) -> None:
+        def forward(message: Message) -> Awaitable[None]:
             # `BaseHTTPMiddleware` gives a failed stream a normal end before it passes the error on.
             if stream_errors and message["type"] == "http.response.body":
                 message = {**message, "more_body": True}
-            await send(message)
+            return send(message)
 
-        self._requests.add(forward)
+        host = self.host
+        host.requests.add(forward)
         try:
-            with self._runtime.activate() if self._runtime else contextlib.nullcontext():
-                await app(scope, receive, forward)
+            with host.runtime.activate() if host.runtime else contextlib.nullcontext():
+                await self.app(scope, receive, forward)
         finally:
-            self._requests.remove(forward)
+            host.requests.remove(forward)
+
+
+async def _make_room_for_the_loop(runtime: Runtime, stack: contextlib.AsyncExitStack) -> None:
+    """Change two process-wide settings that suit a busy event loop badly, until `stack` ends."""
+    # A product is as slow as its slowest thread, so none should share the loop's core.
+    stack.callback(await runtime.run_blocking(limit_blas, max(1, runtime.cpus - 1)))
+    # After each NumPy call, a kernel waits this long for a busy loop to hand over the GIL.
+    if sys.getswitchinterval() > _SWITCH_SECONDS:
+        stack.callback(sys.setswitchinterval, sys.getswitchinterval())
+        sys.setswitchinterval(_SWITCH_SECONDS)
 
 
 def _share_of_the_machine() -> Runtime:

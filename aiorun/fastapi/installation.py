@@ -1,7 +1,6 @@
 """`install`: joins aiorun to an app's lifespan and middleware."""
 
 import contextlib
-import functools
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
@@ -14,7 +13,7 @@ from starlette.types import ASGIApp
 from aiorun.arguments import check_positive
 from aiorun.errors import FailedPreconditionError
 from aiorun.fastapi.encoding import teach_fastapi_numpy
-from aiorun.fastapi.host import Host
+from aiorun.fastapi.host import Host, Hosted
 from aiorun.fastapi.middleware import Supervisor
 from aiorun.runtime import Runtime
 
@@ -35,7 +34,8 @@ def install(
     Args:
         runtime: A runtime, or a function that makes one at each startup. It is closed at shutdown,
             unless you have entered it yourself. Default: one with this server worker's share of
-            the cores.
+            the cores. Only the default also keeps BLAS off the loop's core and shortens Python's
+            switch interval, while the app runs.
         deadline: Seconds that a handler has to start its response. Past them it is cancelled,
             whatever its method, and the client gets 504.
         warm_processes: Start the worker processes with the app, and not on first use.
@@ -62,7 +62,8 @@ def install(
     # The stack is built on first use, by when every middleware and mount is there.
     def build_stack() -> ASGIApp:
         _supervise(app, deadline)
-        return functools.partial(host.serve, build_own_stack())
+        app.user_middleware.insert(0, _Ours(Hosted, host))
+        return build_own_stack()
 
     app.router.lifespan_context = lifespan
     app.build_middleware_stack = build_stack  # type: ignore[method-assign]
@@ -71,16 +72,16 @@ def install(
 
 def _supervise(app: Starlette, deadline: float | None) -> None:
     """Give `app` a `Supervisor`, and each app mounted in it, which would else answer 500 first."""
-    others = [each for each in app.user_middleware if not isinstance(each, _Supervision)]
-    app.user_middleware = [*others, _Supervision(Supervisor, deadline)]
+    others = [each for each in app.user_middleware if not isinstance(each, _Ours)]
+    app.user_middleware = [*others, _Ours(Supervisor, deadline)]
     app.middleware_stack = None
     for mounted in _mounted_in(app.router):
         if not hasattr(mounted.state, "aiorun"):  # or else it sees to itself
             _supervise(mounted, None)
 
 
-class _Supervision(Middleware):
-    """Marks our entry in an app's list of middleware."""
+class _Ours(Middleware):
+    """Marks our entries in an app's list of middleware, which may be built more than once."""
 
 
 def _mounted_in(app: object) -> Iterator[Starlette]:

@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+from collections.abc import Awaitable
 
+from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -33,6 +35,8 @@ def _status_for(error: BaseException) -> int | None:
     if isinstance(error, ExceptionGroup):  # from a task group
         statuses = [_status_for(each) for each in error.exceptions]
         return None if None in statuses else statuses[0]
+    if isinstance(error, ClientDisconnect):  # in the middle of its upload
+        return CLIENT_LEFT
     if isinstance(error, ResourceExhaustedError):
         return _OVERLOADED
     return _TOO_SLOW if isinstance(error, DeadlineExceededError) else None
@@ -46,21 +50,22 @@ class Exchange:
 
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.client = Client(receive)
-        self._cancel_on_disconnect = scope["method"] in ("GET", "HEAD")
         self._scope = scope
         self._send = send
         self._loop = asyncio.get_running_loop()
         self._cancellation = asyncio.timeout(None)
-        self._timers = [self._loop.call_later(_SECONDS_BEFORE_LISTENING, self._listen)]
+        self._timers: list[asyncio.TimerHandle] = []
         self._settled = False
         self._refusing: asyncio.Task[None] | None = None
+        self.set_cancel_on_disconnect(scope["method"] in ("GET", "HEAD"))
 
     def set_deadline(self, seconds: float) -> None:
         self._timers.append(self._loop.call_later(seconds, self._interrupt, _TOO_SLOW))
 
     def set_cancel_on_disconnect(self, cancel: bool) -> None:
         self._cancel_on_disconnect = cancel
-        self._timers.append(self._loop.call_later(_SECONDS_BEFORE_LISTENING, self._listen))
+        if cancel:
+            self._timers.append(self._loop.call_later(_SECONDS_BEFORE_LISTENING, self._listen))
 
     async def run(self, app: ASGIApp) -> None:
         try:
@@ -129,10 +134,10 @@ class Supervisor:
     async def _handle(self, scope: Scope, receive: Receive, send: Send) -> None:
         started = False
 
-        async def forward(message: Message) -> None:
+        def forward(message: Message) -> Awaitable[None]:
             nonlocal started
             started = started or message["type"] == "http.response.start"
-            await send(message)
+            return send(message)
 
         try:
             await self.app(scope, receive, forward)

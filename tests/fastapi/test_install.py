@@ -9,6 +9,7 @@ from typing import Annotated
 import httpx
 import numpy as np
 import pytest
+import threadpoolctl
 from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request, WebSocket
 from fastapi.middleware.gzip import GZipMiddleware
 from fastapi.responses import JSONResponse
@@ -285,6 +286,19 @@ def test_web_concurrency_divides_the_cores(monkeypatch):
         monkeypatch.setenv("WEB_CONCURRENCY", workers)
         with TestClient(app) as client:
             assert client.get("/").json() == cpus
+
+
+def test_only_the_default_runtime_changes_process_settings_and_only_while_it_runs():
+    def settings():
+        blas = threadpoolctl.ThreadpoolController().select(user_api="blas").info()
+        return max(each["num_threads"] for each in blas), sys.getswitchinterval()
+
+    before = threads, interval = settings()
+    with TestClient(installed()):
+        assert settings() == (min(threads, max(1, available_cpus() - 1)), pytest.approx(0.0005))
+    assert settings() == before
+    with TestClient(installed(runtime=aiorun.Runtime())):
+        assert sys.getswitchinterval() == interval
 
 
 APP = """

@@ -1,0 +1,153 @@
+"""A NumPy model behind FastAPI, loaded by wrk over loopback. Arguments choose servers by name.
+
+wrk shares the machine's cores with each server.
+"""
+
+import contextlib
+import http.client
+import importlib.util
+import os
+import shutil
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from typing import NamedTuple
+
+import psutil
+
+ROUNDS = 3
+
+# wrk's clients wait for each answer. Many that pause between requests come near to a fixed rate.
+SCRIPT = """
+wrk.method, wrk.body = "POST", '{"row": 7}'
+wrk.headers["Content-Type"] = "application/json"
+if PAUSE > 0 then function delay() return math.random(0, 2 * PAUSE) end end
+function done(summary, latency)
+  print(summary.duration, summary.requests, summary.errors.status, latency:percentile(99))
+end
+"""
+
+# A name, the app and its setting, and BLAS's threads if they are limited.
+SERVERS = [
+    ("aiorun.batched", "aiorun_batched", None),
+    ("aiorun.op, unbatched", "aiorun_op", None),
+    ("def route", "def_route", None),
+    ("def route, 1 BLAS thread", "def_route", 1),
+    ("batched, 5 ms (its default)", "batched 5", None),
+    ("batched, 1 ms", "batched 1", None),
+    ("batched, 1 ms, 1 BLAS thread", "batched 1", 1),
+    ("batched, 0 ms (spins when idle)", "batched 0", None),
+    ("batched, 0 ms, 1 BLAS thread", "batched 0", 1),
+    ("LitServe, 1 ms", "litserve 1", None),
+    ("LitServe, 1 ms, 1 BLAS thread", "litserve 1", 1),
+    ("no model", "no_model", None),
+    ("no model, with install", "no_model install", None),
+]
+
+
+class Load(NamedTuple):
+    """Requests a second, and seconds."""
+
+    offered: float
+    good: float
+    p99: float
+
+
+def ask(port, method, path, body=None):
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=30)) as client:
+        client.request(method, path, body, {"Content-Type": "application/json"})
+        return client.getresponse().status
+
+
+@contextlib.contextmanager
+def running(app, blas_threads=None):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    name, *settings = app.split()
+    limit = {"OPENBLAS_NUM_THREADS": str(blas_threads)} if blas_threads else {}
+    command = [sys.executable, "-m", "benchmarks.serving_apps", name, str(port), *settings]
+    server = psutil.Popen(command, env=os.environ | limit, stdout=subprocess.DEVNULL)
+    try:
+        while True:
+            with contextlib.suppress(OSError):
+                if ask(port, "POST", "/predict", '{"row": 0}') == 200:
+                    break
+            if server.poll() is not None:
+                sys.exit(f"{app} did not start")
+            time.sleep(0.05)
+        yield server, port
+    finally:
+        for process in [server, *server.children(recursive=True)]:
+            process.kill()  # an overwhelmed server would take long to drain
+        server.wait()
+
+
+def load(port, clients, seconds=1, pause_ms=0, meanwhile=None):
+    with tempfile.NamedTemporaryFile("w", suffix=".lua") as script:
+        script.write(SCRIPT.replace("PAUSE", str(pause_ms)))
+        script.flush()
+        options = ["-t1", f"-c{clients}", f"-d{seconds}s", "--timeout=30s", f"-s{script.name}"]
+        command = ["wrk", *options, f"http://127.0.0.1:{port}/predict"]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as wrk:
+            while meanwhile and wrk.poll() is None:
+                meanwhile()
+            report = wrk.communicate()[0]
+    micros, requests, refused, p99 = map(float, report.splitlines()[-1].split())
+    return Load(requests / micros * 1e6, (requests - refused) / micros * 1e6, p99 / 1e6)
+
+
+def typical(port, clients):
+    runs = [load(port, clients) for _ in range(ROUNDS)]
+    return sorted(runs, key=lambda run: run.good)[ROUNDS // 2]
+
+
+def throughput(servers):
+    print(f"\nA model of 5 M weights\n  {'':<34}{'1 client':>12}{'128 clients':>14}{'p99':>12}")
+    for name, app, blas_threads in servers:
+        package = app.split()[0]
+        if package in ("batched", "litserve") and not importlib.util.find_spec(package):
+            print(f"  skipping {name}: not installed (`make peers` installs it)")
+            continue
+        with running(app, blas_threads) as (_, port):
+            one, many = typical(port, 1), typical(port, 128)
+        print(f"  {name:<34}{one.good:>10,.0f}/s{many.good:>12,.0f}/s{many.p99 * 1e3:>9,.0f} ms")
+
+
+def overload():
+    with running("aiorun_overloaded") as (server, port):
+        peak = typical(port, 128).good
+        clients, delays, memory = 900, [], []
+
+        def check_health():
+            start = time.perf_counter()
+            assert ask(port, "GET", "/health") == 200
+            delays.append(time.perf_counter() - start)
+            memory.append(server.memory_info().rss / 2**20)
+            time.sleep(0.01)
+
+        # The requests that are served take 128 to 192 clients out of circulation.
+        pause_ms = round((clients - 160) / (2.1 * peak) * 1e3)
+        result = load(port, clients, 12, pause_ms, check_health)
+    delays = delays[len(delays) // 10 :]  # at first, all the clients connect at once
+    print(
+        f"\nOverload: {result.offered:,.0f}/s offered to a capacity of {peak:,.0f}/s\n"
+        f"  goodput {result.good:,.0f}/s, {result.good / peak:.0%} of the peak\n"
+        f"  health route: p99 {statistics.quantiles(delays, n=100)[-1] * 1e3:.0f} ms\n"
+        f"  memory: {memory[len(memory) // 4]:.0f} MB after a quarter, {memory[-1]:.0f} at the end"
+    )
+
+
+def main(words):
+    if shutil.which("wrk") is None:
+        return print("skipping the serving benchmark: wrk is not installed")
+    if servers := [each for each in SERVERS if any(word in each[0] for word in words or [""])]:
+        throughput(servers)
+    if not words or "overload" in words:
+        overload()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,111 @@
+"""The servers that bench_serving loads: `python -m benchmarks.serving_apps NAME PORT [SETTING]`."""
+
+import sys
+
+import numpy as np
+import uvicorn
+from fastapi import FastAPI
+from pydantic import BaseModel
+
+import aiorun
+import aiorun.fastapi
+
+rng = np.random.default_rng(0)
+ROWS = rng.standard_normal((256, 1024), np.float32)
+HIDDEN = rng.standard_normal((1024, 2560), np.float32) / 32
+OUTPUT = rng.standard_normal((2560, 1024), np.float32) / 32
+
+
+class Query(BaseModel):
+    row: int
+
+
+def model(rows):
+    """Two layers, with 5.2 million weights."""
+    return (np.maximum(ROWS[rows] @ HIDDEN, 0) @ OUTPUT).argmax(1).tolist()
+
+
+def slow_model(rows):
+    """Slow enough that the model runs out of capacity well before HTTP does."""
+    return model(rows * 8)[: len(rows)]
+
+
+def serve(predict, port, install=False):
+    app = FastAPI()
+    if install:
+        aiorun.fastapi.install(app)
+
+    @app.post("/predict")
+    async def route(query: Query):
+        return {"label": await predict(query.row)}
+
+    @app.get("/health")
+    async def health():
+        return "ok"
+
+    run(app, port)
+
+
+def run(app, port):
+    uvicorn.run(app, host="127.0.0.1", port=port, log_level="error", timeout_graceful_shutdown=1)
+
+
+def aiorun_batched(port):
+    serve(aiorun.batched(model), port, install=True)
+
+
+def aiorun_op(port):
+    serve(aiorun.op(lambda row: model([row])[0]), port, install=True)
+
+
+def aiorun_overloaded(port):
+    serve(aiorun.batched(slow_model, max_queue=128), port, install=True)
+
+
+def no_model(port, install=""):
+    async def nothing(row):
+        return row
+
+    serve(nothing, port, bool(install))
+
+
+def def_route(port):
+    app = FastAPI()
+
+    @app.post("/predict")
+    def route(query: Query):
+        return {"label": model([query.row])[0]}
+
+    run(app, port)
+
+
+def batched(port, wait_ms):
+    from batched import aio
+
+    serve(aio.dynamically(model, batch_size=64, timeout_ms=float(wait_ms)), port)
+
+
+def litserve(port, wait_ms):
+    import litserve
+
+    class Api(litserve.LitAPI):
+        def setup(self, device):
+            pass
+
+        def decode_request(self, request):
+            return request["row"]
+
+        def predict(self, rows):
+            return model(rows)
+
+        def encode_response(self, label):
+            return {"label": label}
+
+    api = Api(max_batch_size=64, batch_timeout=float(wait_ms) / 1000)
+    server = litserve.LitServer(api, accelerator="cpu")
+    server.run(host="127.0.0.1", port=port, log_level="error", generate_client_file=False)
+
+
+if __name__ == "__main__":
+    name, port, *settings = sys.argv[1:]
+    globals()[name](int(port), *settings)
