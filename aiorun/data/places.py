@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from aiorun.cancellation import check_cancelled
+from aiorun.data.hops import current_hops
 from aiorun.runtime import current_runtime
 from aiorun.workers.background import BackgroundWorker
 from aiorun.workers.crew_owner import internal
@@ -47,7 +48,8 @@ class Thread(Place):
     pinned = False  # whether a blocking caller's own thread will not do
 
     def call(self, fn: Callable[[Any], T], argument: Any) -> Awaitable[T]:
-        return current_runtime().run_blocking(fn, argument)
+        hops = current_hops.get()
+        return hops.call(fn, argument) if hops else current_runtime().run_blocking(fn, argument)
 
     async def host(self, journey: Journey[T]) -> Place | Finished[T]:
         try:

@@ -37,6 +37,7 @@ class Run:
     def __init__(self, runtime: Runtime, scope: Scope) -> None:
         self.runtime = runtime
         self.scope = scope
+        scope.keep_threads()
         self.began = time.perf_counter()
         self.draining = False
         self.on_drain: set[Callable[[], object]] = set()  # called on the loop

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import Any
 
+from aiorun.data.hops import Hops, current_hops
 from aiorun.data.places import DRIVER, Journey, move_to
 from aiorun.runtime import Runtime
 
@@ -15,6 +16,7 @@ class Scope:
         self.closed = False
         self._runtime = runtime
         self._parent = parent
+        self._hops: Hops | None = parent and parent._hops
         self._children: dict[Scope, None] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
         self._cleanups: list[Callable[[], Journey[None]]] = []
@@ -25,10 +27,20 @@ class Scope:
         self._children[child] = None
         return child
 
+    def keep_threads(self) -> None:
+        """Let the tasks of this scope, its parent and its children keep threads, until it closes."""
+        self._hops = Hops(self._runtime, self)
+        if self._parent is not None:
+            self._parent._hops = self._hops
+
     def spawn(self, start: Callable[..., Journey[Any]], *args: Any) -> asyncio.Task[Any]:
         """Run `start(*args)` as a task. Call this on the loop."""
         self._check_open()
-        task = self._runtime.spawn(start(*args))
+        outer = current_hops.set(self._hops)
+        try:
+            task = self._runtime.spawn(start(*args))
+        finally:
+            current_hops.reset(outer)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task
