@@ -28,7 +28,7 @@ def _stack(column: list[Any]) -> Any:
     kinds = set(map(type, column))
     if kinds == {int}:
         try:
-            return np.array(column, np.int64)
+            return np.fromiter(column, np.int64, len(column))
         except OverflowError:  # NumPy's own choice could be floats, which would round them
             return np.array(column, np.uint64 if min(column) >= 0 and max(column) < 2**64 else "O")
     torch = sys.modules.get("torch")

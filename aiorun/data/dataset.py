@@ -13,6 +13,7 @@ from aiorun.config import AUTO, Auto, Device, Effect
 from aiorun.data import building, consuming, passes, sources  # noqa: F401 (passes register)
 from aiorun.data.building import then
 from aiorun.data.collate import pad, stack
+from aiorun.data.explain import explain
 from aiorun.data.formats import sources as files
 from aiorun.data.formats.listing import Paths
 from aiorun.data.iterator import Iterator, iterate
@@ -468,6 +469,10 @@ class Dataset(Pipeline, Generic[T]):
             InvalidArgumentError: It has more than one element.
         """
         return consuming.SINGLE(self)
+
+    def explain(self) -> str:
+        """Return the optimised plan: how each step runs, what holds it back, and what to write."""
+        return explain(self)
 
     def cardinality(self) -> int | float | None:
         """Return the number of elements if none fails: a count, `math.inf`, or None if unknown."""

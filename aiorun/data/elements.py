@@ -11,7 +11,7 @@ from aiorun.data.columns import Columns, leaves, rebuild
 _DEPTH = 4  # containers nested deeper than this are not looked into
 _SAMPLE = 3
 _FIELDS = 64
-_ATOMS = frozenset({int, float, str, bytes, bool, type(None)})
+ATOMS = frozenset({int, float, str, bytes, bool, type(None)})
 
 
 def size_of(items: Sequence[Any], depth: int = _DEPTH) -> int:
@@ -25,7 +25,7 @@ def size_of(items: Sequence[Any], depth: int = _DEPTH) -> int:
 
 
 def _size_of_one(item: Any, depth: int) -> int:
-    if type(item) in _ATOMS:
+    if type(item) in ATOMS:
         return sys.getsizeof(item)
     if isinstance(nbytes := getattr(item, "nbytes", None), int):
         return nbytes + 128
@@ -50,16 +50,16 @@ def _size_of_one(item: Any, depth: int) -> int:
 def detach(item: Any, depth: int = _DEPTH) -> Any:
     """Return a copy of `item` that no later write to its arrays or containers can change."""
     kind = type(item)
-    if kind in _ATOMS or not depth:
+    if kind in ATOMS or not depth:
         return item
     if kind is np.ndarray:
         return item.copy(order="K") if item.flags.writeable else item
     if kind is dict:
-        if _ATOMS.issuperset(map(type, item.values())):
+        if ATOMS.issuperset(map(type, item.values())):
             return item.copy()
         return {key: detach(value, depth - 1) for key, value in item.items()}
     if kind is list or kind is tuple or (isinstance(item, tuple) and hasattr(item, "_make")):
-        if _ATOMS.issuperset(map(type, item)):
+        if ATOMS.issuperset(map(type, item)):
             return item.copy() if kind is list else item
         parts = [detach(part, depth - 1) for part in item]
         return parts if kind is list else rebuild(item, parts)

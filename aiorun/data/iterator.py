@@ -15,6 +15,7 @@ from aiorun.data.one_shot import OneShot
 from aiorun.data.pipeline import Pipeline
 from aiorun.data.places import TIME_SLICE
 from aiorun.data.stages.base import is_count
+from aiorun.data.stats import Stats, stats
 from aiorun.data.stream import NOTHING, Stream
 from aiorun.errors import FailedPreconditionError, InvalidArgumentError, OutOfRangeError
 from aiorun.functions.op import Op
@@ -177,6 +178,11 @@ class Iterator(Generic[T]):
     def drain(self) -> None:
         """Pull no more from the source. What is in flight is delivered, and then the pass ends."""
         self._bound_stream_blocking().drain()
+
+    def stats(self) -> Stats:
+        """Return each stage's figures so far, and the bottleneck. It still works after closing."""
+        stream = self._bound_stream_blocking()
+        return stats(stream.planned, stream.context.meters)
 
     async def save(self) -> bytes:
         """Return the position of what has been delivered. It still works after closing.

@@ -1,7 +1,8 @@
 """Calls a map's functions on one chunk, here or in a worker process."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import cached_property
 from itertools import compress, islice
 from types import CoroutineType
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -10,6 +11,7 @@ import numpy as np
 
 from aiorun.cancellation import check_cancelled
 from aiorun.data.columns import Columns, pack
+from aiorun.data.elements import ATOMS, detach
 from aiorun.data.places import LOOP, Finished, Place, check_own, move_to, on_loop, set_off
 from aiorun.errors import InvalidArgumentError
 
@@ -19,8 +21,10 @@ if TYPE_CHECKING:
 LEAST_TO_VECTORIZE = 16
 _REFUSALS_TO_STOP_PACKING = 3
 _LOOKS = 16  # at the cancel flag, in each chunk
+_UNCHANGED_BY: dict[object, Collection[object]] = {bool: (bool,), detach: ATOMS}
 
 Errors = list[tuple[int, int, BaseException]]  # the item, the step and the error
+Failures = dict[int, BaseException]  # by position
 
 
 class Outcome(NamedTuple):
@@ -31,6 +35,26 @@ class Outcome(NamedTuple):
     errors: Errors
     used: int
     vectorized: bool = False  # some step ran once for all the items
+
+
+class _Kept(Sequence[int]):
+    """The sources that a filter has kept. Only an error or a save needs them worked out."""
+
+    def __init__(self, sources: Sequence[int], verdicts: Sequence[Any], length: int) -> None:
+        self._sources, self._verdicts, self._length = sources, verdicts, length
+
+    @cached_property
+    def _kept(self) -> list[int]:
+        return list(compress(self._sources, self._verdicts))
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._kept[index]
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._kept)
 
 
 class Kernel:
@@ -85,35 +109,50 @@ class Kernel:
         A `careful` run stops at the first error, and at once when cancelled. Each result goes
         through `keep` before the next call.
         """
-        used = len(items)
-        sources: Sequence[int] = range(used)
-        errors: Errors = []
-        vectorized = False
-        for index, (kind, fn, check, is_async) in enumerate(self._steps):
+        outcome = Outcome(items, range(len(items)), [], len(items))
+        for index, (_, fn, check, is_async) in enumerate(self._steps):
+            items = outcome.values
+            failures: Failures = {}
             results = self._try_whole(index, items) if self._vectorize and not careful else None
-            if results is not None:
-                vectorized = True
-            else:
+            if results is None:
                 results, failures = await _call_each(
                     fn, items, is_async, home, careful, check or keep
                 )
-                if failures:
-                    errors += [(sources[at], index, error) for at, error in failures.items()]
-                    errors.sort(key=lambda error: error[0])
-                    if careful:
-                        used = sources[len(results) - 1] + 1
-                    worked = [at not in failures for at in range(len(results))]
-                    items, sources, results = (
-                        list(compress(each, worked)) for each in (items, sources, results)
-                    )
-            if kind != "filter":
-                items = list(zip(items, results, strict=True)) if kind == "pair" else results
-            elif type(items) is Columns:
-                kept = np.flatnonzero(results.tree if type(results) is Columns else results)
-                items, sources = items.gather(kept), np.asarray(sources)[kept].tolist()
-            else:
-                items, sources = list(compress(items, results)), list(compress(sources, results))
-        return Outcome(items, sources, errors, used, vectorized)
+            outcome = self._after_step(outcome, index, results, failures)
+        return outcome
+
+    async def call_once(self, item: Any) -> Any:
+        """Return the result of the only step, which is async, for `assemble`."""
+        _, fn, check, _ = self._steps[0]
+        result = await fn(item)
+        return result if check is None else check(result)
+
+    def assemble(self, items: Sequence[Any], results: list[Any], failures: Failures) -> Outcome:
+        """Return what `apply` would, from calls that were made apart."""
+        before = Outcome(items, range(len(items)), [], len(items))
+        return self._after_step(before, 0, results, failures)
+
+    def _after_step(self, before: Outcome, index: int, results: Any, failures: Failures) -> Outcome:
+        items, sources, errors, used, vectorized = before
+        kind = self._steps[index][0]
+        if failures:
+            errors = errors + [(sources[at], index, error) for at, error in failures.items()]
+            errors.sort(key=lambda error: error[0])
+            if len(results) < len(items):
+                used = sources[len(results) - 1] + 1
+            worked = [at not in failures for at in range(len(results))]
+            items, sources, results = (
+                list(compress(each, worked)) for each in (items, sources, results)
+            )
+        if kind != "filter":
+            items = list(zip(items, results, strict=True)) if kind == "pair" else results
+        elif type(items) is Columns:
+            kept = np.flatnonzero(results.tree if type(results) is Columns else results)
+            items, sources = items.gather(kept), np.asarray(sources)[kept].tolist()
+        else:
+            items = list(compress(items, results))
+            sources = _Kept(sources, results, len(items))
+        return Outcome(items, sources, errors, used, vectorized or type(results) is Columns)
 
     def _try_whole(self, index: int, items: Sequence[Any]) -> Any:
         """Return the step's results from one call on the whole chunk, or None."""
@@ -151,10 +190,10 @@ async def _call_each(
     home: Place,
     careful: bool,
     check: Callable[[Any], Any] | None,
-) -> tuple[list[Any], dict[int, BaseException]]:
+) -> tuple[list[Any], Failures]:
     """Return `fn` of each item, with None for those that failed, and their errors by position."""
     results: list[Any] = []
-    failures: dict[int, BaseException] = {}
+    failures: Failures = {}
     count, rest = len(items), iter(items)
     final: type | None = None  # a type of result that has been seen to need nothing more
     away = False
@@ -174,7 +213,7 @@ async def _call_each(
                     elif type(result) is CoroutineType:  # such as `lambda url: fetch(url)`
                         away = True
                         result = await on_loop(result)
-                    elif check is None or (check is bool and type(result) is bool):
+                    elif check is None or type(result) in _UNCHANGED_BY.get(check, ()):
                         final = type(result)
                     if check is not None:
                         result = check(result)

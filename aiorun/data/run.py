@@ -27,6 +27,9 @@ class Meter:
     elements: int = 0
     errors: int = 0
     pull_seconds: float = 0.0  # spent in this step's pulls, those of its inputs included
+    pulling_since: float | None = None
+    pulled_until: float = 0.0
+    opened: float = field(default_factory=time.perf_counter)
     buffered_bytes: int = 0
     runner: "Runner | None" = None  # a map's
 
@@ -38,7 +41,6 @@ class Run:
         self.runtime = runtime
         self.scope = scope
         scope.keep_threads()
-        self.began = time.perf_counter()
         self.draining = False
         self.on_drain: set[Callable[[], object]] = set()  # called on the loop
         # The read-ahead that the runtime added on its own, on the way from the consumer to the

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from aiorun.data.stages.map import Map
     from aiorun.workers.processes import Shipped
 
+_TRIAL = 2 * LEAST_TO_VECTORIZE  # elements, in a chunk that shows whether vectorising works
+
 Keep = Callable[[Any], Any] | None
 
 
@@ -31,6 +33,7 @@ class Runner:
         self.kernel = Kernel(node.steps, node.vectorize and node.pure, node.packs)
         self.vectorized = 0  # elements
         self.distrusted = False  # its proof met elements that are not plain data
+        self.cpus = context.run.runtime.inter_op_threads
         self._run = context.run
         self._runtime = runtime = context.run.runtime
         first, overlaps = node.steps[0], node.overlaps
@@ -49,6 +52,7 @@ class Runner:
         if first.is_async and node.may_run_ahead:
             tuner.overlap_coroutines()
         self._may_move = overlaps and node.on == "auto" and all(s.may_move for s in node.steps)
+        self._chunked = not node.input.lazy or overlaps  # its input comes many at a time
         self._shipping: asyncio.Task[Shipped] | None = None
         self._in_processes = 0
         self._reported: tuple[str, str] | None = None
@@ -96,23 +100,30 @@ class Runner:
             start = time.perf_counter()
             outcome = await self.kernel.apply(items, home, careful, keep)
             seconds = time.perf_counter() - start
-        nbytes = size_of(outcome.values) if outcome.values else 0
-        if outcome.vectorized:
-            self.vectorized += outcome.used
-        untried = tuner.size < 2 * LEAST_TO_VECTORIZE and self.kernel.may_vectorize(items)
-        tuner.record(outcome.used, seconds, nbytes, 2 * LEAST_TO_VECTORIZE if untried else 1)
+        nbytes = self.record(items, outcome, seconds)
+        if tracing.listeners:
+            self.trace(device, outcome.used, seconds, tuner.limit if running else 1)
         if self._may_move and running and tuner.wants_processes():
             await move_to(LOOP)
             self._begin_move()
-        if tracing.listeners:
-            limit = tuner.limit if running else 1
-            if device == "process":  # the rest are queued, which `seconds` leaves out
-                limit = min(limit, self._runtime.process_count)
-            details = {"on": device, "elements": outcome.used, "limit": limit}
-            self._run.tracer.computed(self.node, time.monotonic() - seconds, **details)
+        return outcome, nbytes
+
+    def record(self, items: Sequence[Any], outcome: Outcome, seconds: float) -> int:
+        """Learn from one chunk, and return the size of its results in bytes."""
+        tuner, nbytes = self.tuner, size_of(outcome.values) if outcome.values else 0
+        if outcome.vectorized:
+            self.vectorized += outcome.used
+        untried = self._chunked and tuner.size < _TRIAL and self.kernel.may_vectorize(items)
+        tuner.record(outcome.used, seconds, nbytes, _TRIAL if untried else 1)
         if self._runtime.log_placement:
             self._report()
-        return outcome, nbytes
+        return nbytes
+
+    def trace(self, device: str, elements: int, seconds: float, limit: int) -> None:
+        if device == "process":  # the rest are queued, which `seconds` leaves out
+            limit = min(limit, self._runtime.process_count)
+        start = time.monotonic() - seconds
+        self._run.tracer.computed(self.node, start, on=device, elements=elements, limit=limit)
 
     def _report(self) -> None:
         verdict = self.tuner.device, self.reason

@@ -16,7 +16,7 @@ class Scope:
         self.closed = False
         self._runtime = runtime
         self._parent = parent
-        self._hops: Hops | None = parent and parent._hops
+        self._hops: Hops | None = None if parent is None else parent._hops
         self._children: dict[Scope, None] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
         self._cleanups: list[Callable[[], Journey[None]]] = []
@@ -28,7 +28,7 @@ class Scope:
         return child
 
     def keep_threads(self) -> None:
-        """Let the tasks of this scope, its parent and its children keep threads, until it closes."""
+        """Let the tasks of this scope and its relatives keep threads, until it closes."""
         self._hops = Hops(self._runtime, self)
         if self._parent is not None:
             self._parent._hops = self._hops

@@ -226,9 +226,13 @@ class Stage:
                 if not self.context.draining:  # a drained pipeline can be resumed
                     self._mark_end()
                 return False
-            start = time.perf_counter()
-            await self.produce(need)
-            self.meter.pull_seconds += (seconds := time.perf_counter() - start)
+            meter = self.meter
+            meter.pulling_since = start = time.perf_counter()
+            try:
+                await self.produce(need)
+            finally:
+                meter.pulling_since, meter.pulled_until = None, time.perf_counter()
+                meter.pull_seconds += (seconds := meter.pulled_until - start)
             if tracing.detailed:
                 self.context.run.tracer.pulled(self.node, time.monotonic() - seconds, self.queued())
             if not self._ready:

@@ -9,6 +9,7 @@ from aiorun.data.chunk import State
 from aiorun.data.run import Context
 from aiorun.data.stages.base import Cardinality, Node, Stage, if_stateful, is_tuple
 from aiorun.data.stages.holding import saved_holding
+from aiorun.data.stages.map_coroutines import CoroutineMapStage
 from aiorun.data.stages.map_ordered import MapStage
 from aiorun.data.stages.map_unordered import UnorderedMapStage
 from aiorun.data.steps import Step
@@ -43,7 +44,10 @@ class Map(Node):
         return held is not None and all(is_tuple(each, 2) for each in held.values if random)
 
     def open(self, context: Context, state: State) -> Stage:
-        return (MapStage if self.ordered else UnorderedMapStage)(self, context, state)
+        if not self.ordered:
+            return UnorderedMapStage(self, context, state)
+        awaits = self.steps[0].is_async and self.overlaps
+        return (CoroutineMapStage if awaits else MapStage)(self, context, state)
 
     @property
     def is_noop(self) -> bool:

@@ -65,17 +65,18 @@ class MapStage(ReadAhead):
         if self.should_overlap():
             await self.start()
             return await super().produce(need)
-        if (chunk := await self._next_input(need)) is None:
+        size = min(need, self.tuner.size) if self._waits_its_turn else self.tuner.size
+        if (chunk := await self._next_input(size)) is None:
             return self.end()
         chunks, _ = await self._compute(chunk, self.input.taken - len(chunk.items))
         for each in chunks:
             self.emit(each)
 
-    async def _next_input(self, need: int = 1) -> Chunk | None:
-        source, size = self.input, self.tuner.size
+    async def _next_input(self, size: int) -> Chunk | None:
+        source = self.input
         if self._gathers and isinstance(source, PrefetchStage):
             source.size = max(size, self.tuner.limit // 4)
-        chunk = await source.pull(min(need, size) if self._waits_its_turn else size)
+        chunk = await source.pull(size)
         if chunk is None or chunk.failed:
             return chunk
         if self._rests_on_proof and not self.node.steps[0].suits(chunk.items):
@@ -147,7 +148,7 @@ class MapStage(ReadAhead):
         tuner = self.tuner
         if self._workers == self._running and not self._pulling:
             # Each that starts a chunk hires the next, so only a crowd need be hired at once.
-            ready = self.input.available // tuner.size if tuner.awaits else 1
+            ready = min(self.input.available, self._window - len(self.slots)) if tuner.awaits else 1
             for _ in range(min(tuner.limit - self._workers, max(1, ready))):
                 self._workers += 1
                 self.spawn(self._work)
@@ -198,7 +199,7 @@ class MapStage(ReadAhead):
         finish(chunks, nbytes)
 
     async def next_job(self) -> Job | None:
-        chunk = await self._next_input()
+        chunk = await self._next_input(self.tuner.size)
         await move_to(DRIVER)
         if chunk is None:
             return None

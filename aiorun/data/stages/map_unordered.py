@@ -32,7 +32,7 @@ class UnorderedMapStage(MapStage):
             entries = [self._restored.popleft()]
             return Chunk([entries[0].value], lambda _: {}), 0, partial(self._finish, entries)
         while True:
-            chunk = await self._next_input()
+            chunk = await self._next_input(self.tuner.size)
             await move_to(DRIVER)
             if chunk is None:
                 return None

@@ -83,8 +83,8 @@ class ReadAhead(Stage):
         speculators = self.context.run.speculators
         if self._allowed:
             speculators.set(())
-        elif self._is_wanted not in speculators.get():
-            speculators.set((*speculators.get(), self._is_wanted))
+        elif self.is_wanted not in speculators.get():
+            speculators.set((*speculators.get(), self.is_wanted))
         try:
             await drive(work)
         except Exception as error:
@@ -96,7 +96,7 @@ class ReadAhead(Stage):
             if self._broken is not None:
                 self._filled.notify()
 
-    def _is_wanted(self) -> bool:
+    def is_wanted(self) -> bool:
         return self.waiting and not self.slots
 
     @property
@@ -109,7 +109,10 @@ class ReadAhead(Stage):
 
     def within_budget(self, coming: float = 0) -> bool:
         """Whether `coming` more bytes fit this buffer's share. An empty one always has room."""
-        return not self.slots or self._allowance.covers(self.buffered_bytes, coming)
+        return not self.slots or self.fits(coming)
+
+    def fits(self, coming: float) -> bool:
+        return self._allowance.covers(self.buffered_bytes, coming)
 
     def publish(self, slot: Slot, chunks: list[Chunk], nbytes: int) -> None:
         """Fill `slot`, which the caller has put in `slots`, or is about to."""

@@ -176,6 +176,8 @@ def _column(value: Any, count: int, taken: list[Array]) -> Array:
         raise Refusal(f"it returns a value of type {type(value).__name__}, which no column holds")
     if isinstance(sample, np.ndarray) and sample.ndim == 0:
         raise Refusal("it returns an array with no axes, which a column would make a scalar")
+    if not sample.flags.c_contiguous:  # the order in which NumPy adds depends on the layout
+        raise Refusal("it returns a transposed or strided array, whose layout no column keeps")
     rows = (
         value._rows if isinstance(value, Batch) else np.broadcast_to(value, (count, *value.shape))
     )
