@@ -1,8 +1,8 @@
 """Finds how many waiting calls to have under way, by trying limits and keeping what is better.
 
 It measures in rounds. A round times the first calls that begin under one limit, and by Little's
-law the throughput is that limit over their latency. Only neighbouring rounds are compared, so
-a server that grows slower for reasons of its own is not mistaken for one that is overloaded.
+law the throughput is the crowd that they met over their latency. Only neighbouring rounds are
+compared, so a server that grows slower for reasons of its own is not taken to be overloaded.
 """
 
 import math
@@ -18,6 +18,8 @@ _STRAINED = 1.3  # times the best latency: a lower limit is worth a try
 _WORSE = 1.5  # times the last round's latency: try one at once
 _LONGEST_REST = 128  # rounds between tries
 
+Call = tuple[int, int]  # its number, and the crowd that it met
+
 
 @dataclass
 class _Round:
@@ -26,6 +28,7 @@ class _Round:
     timed: int = 0
     succeeded: int = 0  # of those timed
     seconds: float = 0.0
+    crowds: int = 0  # the calls under way as each of them began, itself included
     ended: int = 0  # timed or not
     errors: int = 0
     held_back: bool = False
@@ -41,7 +44,7 @@ class _Round:
 
     @property
     def throughput(self) -> float:
-        return self.limit / (self.latency or 1e-9)
+        return self.crowds / self.timed / (self.latency or 1e-9)
 
     def fails_more_than(self, other: "_Round") -> bool:
         """Some elements fail at any load, so only a rise that chance cannot explain counts."""
@@ -59,7 +62,7 @@ class Controller:
     def __init__(self, cap: int, limit: int = FIRST_LIMIT) -> None:
         self.cap = cap
         self.limit = min(limit, cap)
-        self._begun = 0
+        self._begun = self._running = 0
         self._lowered_at = 0
         self._round = _Round(self.limit, 0)
         self._kept: _Round | None = None  # the last round under the best limit so far
@@ -74,13 +77,16 @@ class Controller:
         """The best limit so far, which differs from `limit` during a try."""
         return self.limit if self._kept is None else self._kept.limit
 
-    def begin(self) -> int:
-        """Return the number of a call that is starting."""
+    def begin(self) -> Call:
+        """Take note that a call is starting, and return what `end` needs to know it by."""
         self._begun += 1
-        return self._begun - 1
+        self._running += 1
+        return self._begun - 1, self._running
 
-    def end(self, number: int, seconds: float, failed: bool, held_back: bool) -> None:
+    def end(self, call: Call, seconds: float, failed: bool, held_back: bool) -> None:
         """Take in a call that has ended. `held_back`: a higher limit would have been used."""
+        number, crowd = call
+        self._running -= 1
         if number < self._lowered_at:
             return
         now = self._round
@@ -91,6 +97,7 @@ class Controller:
             now.timed += 1
             now.succeeded += not failed
             now.seconds += seconds
+            now.crowds += crowd
             if now.timed >= _QUORUM * size:
                 self._begin_round(self._next_limit(now))
 

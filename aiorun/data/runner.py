@@ -166,9 +166,9 @@ class Runner:
 
     async def _move(self) -> None:
         """Have the workers start and load the functions. Chunks stay on threads meanwhile."""
-        pool = self._runtime.processes
         try:
             shipped = await self._shipped()
+            pool = self._runtime.processes
             pool.warm()
             trips = [pool.run(shipped, ()) for _ in range(pool.size)]
             for outcome in await asyncio.gather(*trips, return_exceptions=True):

@@ -106,7 +106,7 @@ class CoroutineMapStage(MapStage):
     async def _call(self, run: _Run, index: int, item: Any) -> None:
         tuner, failed = self.tuner, False
         controller = tuner.controller
-        number, start = controller.begin() if controller else 0, time.perf_counter()
+        call, start = controller.begin() if controller else (0, 0), time.perf_counter()
         self._running += 1
         try:
             run.results[index] = await self.runner.kernel.call_once(item)
@@ -117,7 +117,7 @@ class CoroutineMapStage(MapStage):
         run.seconds += seconds
         if controller is not None:
             full = self._running >= tuner.limit or self._unpassed >= self._window
-            controller.end(number, seconds, failed, self.waiting and full)
+            controller.end(call, seconds, failed, self.waiting and full)
             tuner.follow(controller)
         self._running -= 1
         if tracing.listeners:

@@ -186,14 +186,14 @@ class MapStage(ReadAhead):
     ) -> None:
         tuner = self.tuner
         controller = None if chunk.failed else tuner.controller
-        number, start = controller.begin() if controller else 0, time.perf_counter()
+        call, start = controller.begin() if controller else (0, 0), time.perf_counter()
         chunks, nbytes = await self._compute(chunk, position)
         await move_to(DRIVER)
         if controller is not None:
             seconds = (time.perf_counter() - start) / len(chunk.items)
             full = self._running >= tuner.limit or len(self.slots) >= self._window
             failures = any(each.failed for each in chunks)
-            controller.end(number, seconds, failures, self.waiting and full)
+            controller.end(call, seconds, failures, self.waiting and full)
             tuner.follow(controller)
         self._running -= 1
         finish(chunks, nbytes)
