@@ -69,6 +69,7 @@ class Controller:
         self._quickest = math.inf
         self._factor = 2.0
         self._rose = False  # in the last try
+        self._saturated = False  # a higher limit has failed since a lower one last did
         self._rest = 0
         self._patience = 1
 
@@ -126,7 +127,7 @@ class Controller:
             self._kept, self._rest = now, 0
             goes_on = self._may_rise(now) if self._rose else self._may_fall(now)
             return self._try(now, self._rose) if goes_on else now.limit
-        self._factor = 1.5
+        self._factor, self._saturated = 1.5, self._rose
         # A try that brings errors costs the user elements, and not just time.
         wary = 8 if now.fails_more_than(kept) else 2
         self._rest = self._patience = min(wary * self._patience, _LONGEST_REST)
@@ -136,7 +137,8 @@ class Controller:
         return now.held_back and now.limit < self.cap
 
     def _may_fall(self, now: _Round) -> bool:
-        return now.limit > 1 and (now.errors > 0 or now.latency > _STRAINED * self._quickest)
+        strained = self._saturated or now.errors > 0 or now.latency > _STRAINED * self._quickest
+        return now.limit > 1 and strained
 
     def _try(self, now: _Round, rise: bool) -> int:
         self._rose = rise

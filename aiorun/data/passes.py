@@ -90,8 +90,9 @@ def fuse_map_and_batch(pipeline: Pipeline) -> Pipeline:
     def rewrite(node: Node) -> Node:
         if not isinstance(node, Batch) or node.collate is not stack:
             return node
-        if isinstance(node.input, Map) and node.input.pure and not node.input.packs:
-            return replace(node, inputs=(replace(node.input, packs=True),))
+        source = _examined(node.input)
+        if isinstance(source, Map) and source.pure and not source.packs:
+            return replace(node, inputs=(replace(source, packs=True),))
         return node
 
     return pipeline.rewritten(rewrite)

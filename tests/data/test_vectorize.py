@@ -72,13 +72,20 @@ def checks_its_input(x):
         lambda x: {"top": x.argmax(), "rest": (np.sort(x)[:3], x[x.argmin()])},
         lambda x: np.concatenate([x.reshape(3, 4).T[::-1].ravel(), W[0]]),
         lambda x: np.where(x > 0, x, 0.1 * x).clip(-1, 1).astype(np.float32),
-        lambda x: (x, np.float32(1), W[0]),
+        lambda x: (x.copy(), np.float32(1), W[0]),
         edits_a_temporary,
         checks_its_input,
     ],
 )
 def test_results_are_those_of_single_calls(fn, layout):
     assert_vectorised(fn, layout(ROWS))
+
+
+@pytest.mark.parametrize("fn", [lambda x: x.reshape(3, 4).T, lambda x: (x + 1)[::2], lambda x: W.T])
+def test_a_result_in_a_layout_that_no_column_keeps_is_refused(fn):
+    vectorized = Vectorized(fn)
+    assert vectorized.try_call(ROWS) is None
+    assert "layout" in vectorized.refusal
 
 
 def embed(ids, table=W):
