@@ -8,6 +8,7 @@ nothing to keep, and a restore rereads one block at most.
 import dataclasses
 import functools
 import hashlib
+import heapq
 import os
 from collections.abc import Generator, Iterator
 from typing import Any, NamedTuple, Self
@@ -81,14 +82,10 @@ class Reader:
 
     def blocks(self, position: Position) -> Generator[Block, None, None]:
         """Yield the blocks after `position`. Raise only what is not the fault of the content."""
-        # Files are dealt whole while they go round evenly; every shard gets a part of the rest.
-        dealt = len(self.files) - len(self.files) % self.shard.count
-        for index in range(position.file, len(self.files)):
-            start = position if index == position.file else Position(index)
-            if index >= dealt:
-                yield from self._file_blocks(start, self.shard)
-            elif index % self.shard.count == self.shard.index:
-                yield from self._file_blocks(start, Part())
+        for index, part in sorted(_deal(self.files, self.shard).items()):
+            if index >= position.file:
+                start = position if index == position.file else Position(index)
+                yield from self._file_blocks(start, part)
 
     def _file_blocks(self, start: Position, part: Part) -> Iterator[Block]:
         file = self.files[start.file]
@@ -137,6 +134,24 @@ class Reader:
     @functools.cached_property
     def _fingerprint(self) -> str:
         return fingerprint(self.files)
+
+
+def _deal(files: list[File], shard: Part) -> dict[int, Part]:
+    """Return the part that `shard` reads of each of its files, by their index.
+
+    Files go whole, each to the shard with the fewest bytes so far. If they would not go round
+    evenly, every shard gets a part of the largest ones.
+    """
+    by_size = sorted(range(len(files)), key=lambda index: -files[index].size)
+    spare = sum(file.size > 0 for file in files) % shard.count
+    parts = dict.fromkeys(by_size[:spare], shard)
+    loads = [(0, owner) for owner in range(shard.count)]
+    for index in by_size[spare:]:
+        load, owner = loads[0]
+        heapq.heapreplace(loads, (load + files[index].size, owner))
+        if owner == shard.index:
+            parts[index] = Part()
+    return parts
 
 
 def fingerprint(files: list[File]) -> str:

@@ -98,7 +98,7 @@ async def test_a_later_file_that_lacks_the_header_is_not_misread(write, tmp_path
     *rows, error = await assert_resumes(Dataset.read_csv(tmp_path))
     assert rows == [{"a": "1", "b": "2"}, {"b": "3", "c": "4"}]
     assert "3.csv, line 1: the columns ['5', '6'] include none of" in error
-    assert await assert_resumes(Dataset.read_csv(tmp_path).shard(4, 3)) == [error]
+    assert await assert_resumes(Dataset.read_csv(tmp_path).shard(3, 2)) == [error]
 
 
 def test_types(write):

@@ -124,10 +124,16 @@ def test_each_pass_lists_the_files_again(write, tmp_path):
 
 
 def test_a_shard_does_not_read_the_other_shares(write):
-    paths = [write("a\n1\n2\n", "1.csv"), write(b"not gzip", "2.csv.gz")]
+    paths = [write("a\n1\n2\n", "1.csv"), write(b"junk", "2.csv.gz")]
     assert list(Dataset.read_csv(paths).shard(2, 0)) == [{"a": "1"}, {"a": "2"}]
     halves = Dataset.read_lines(write(b"a\nb\n\xff\n"))
     assert list(halves.shard(2, 0)) == ["a", "b"]
+
+
+def test_files_are_dealt_by_size(write, tmp_path):
+    for name, rows in enumerate([0, 30, 2, 30, 2, 0, 100]):
+        write("a\n" * bool(rows) + "1\n" * rows, f"{name}.csv")
+    assert [len(list(Dataset.read_csv(tmp_path).shard(2, i))) for i in range(2)] == [82, 82]
 
 
 def test_shards_of_shards_and_even_shards(write):
