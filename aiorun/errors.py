@@ -1,10 +1,7 @@
 """aiorun's own errors, and the notes that tie a user's error to the line that set the work up."""
 
-import os
 import sys
 from typing import Any
-
-_PACKAGE = os.path.dirname(__file__) + os.sep
 
 
 class AiorunError(Exception):
@@ -50,7 +47,8 @@ class WorkerCrashedError(AiorunError):
 def user_line() -> str:
     """Return "file:line" of the nearest caller outside aiorun."""
     frame = sys._getframe(1)
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+    # By module, not by file: a dataclass's generated `__init__` has no file.
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("aiorun."):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 

@@ -4,12 +4,14 @@ import bisect
 import dis
 import enum
 import functools
+import os
 import weakref
 from types import CodeType, FrameType
 from typing import Any
 
-from aiorun.errors import _PACKAGE
 from aiorun.graph.site import Site, make_namespace
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 Errstate = tuple[tuple[str, Any], ...]
 

@@ -81,8 +81,9 @@ def test_a_batch_is_not_a_view_of_the_source():
     ],
 )
 def test_unlike_elements_cannot_share_a_batch(items, message):
-    with pytest.raises(InvalidArgumentError, match=message):
+    with pytest.raises(InvalidArgumentError, match=message) as caught:
         list(Dataset.from_iterable(items).batch(2))
+    assert caught.value.__notes__[0].startswith(f"in batch(2), at element 0; built at {__file__}")
 
 
 def test_padded_batch():
