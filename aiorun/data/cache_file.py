@@ -27,9 +27,7 @@ _FRAME = struct.Struct("<QQ")  # the size of the bytes that follow, and how many
 
 
 class CacheFile:
-    """Where the pipeline `written` is kept. Rewrites of the pipeline leave this one as it is."""
-
-    def __init__(self, path: str | os.PathLike[str], key: object, written: Node) -> None:
+    def __init__(self, path: str | os.PathLike[str], key: object) -> None:
         if key is None:
             raise InvalidArgumentError(
                 "a cache on disk needs key=, such as key='v1': aiorun cannot see that a model or "
@@ -39,27 +37,27 @@ class CacheFile:
             raise TypeError(f"key must be a string, not {key!r}")
         self.path = Path(path).expanduser().absolute()
         self.key = key
-        self.written = written
         if self.path.is_dir():
             raise InvalidArgumentError(f"{self.path} is a folder: name a file in it")
 
     def describe(self) -> str:
         return f"key={self.key!r}"  # without the path, so that a job can resume elsewhere
 
-    def shelf(self) -> Shelf:
-        return _FileShelf(self)
+    def shelf(self, pipeline: Node) -> Shelf:
+        return _FileShelf(self, pipeline)
 
 
 class _FileShelf:
-    def __init__(self, store: CacheFile) -> None:
-        self._store = store
+    def __init__(self, store: CacheFile, pipeline: Node) -> None:
+        self._key = store.key
+        self._pipeline = pipeline
         self._path = store.path
         self._files = contextlib.ExitStack()
         self._waiting: list[Sequence[Any]] = []
         self._waiting_count = self._waiting_bytes = self._written = 0
 
     def look(self) -> Origin | None:
-        self._label = [self._store.key, fingerprint(self._store.written)]
+        self._label = [self._key, fingerprint(self._pipeline)]
         try:
             self._file: IO[bytes] = self._files.enter_context(self._path.open("rb"))
         except FileNotFoundError:

@@ -422,7 +422,7 @@ class Dataset(Pipeline, Generic[T]):
             return Dataset(then(self.node, Cache))
         from aiorun.data.cache_file import CacheFile
 
-        return Dataset(then(self.node, Cache, store=CacheFile(path, key, self.node)))
+        return Dataset(then(self.node, Cache, store=CacheFile(path, key)))
 
     def ignore_errors(self, *types: type[Exception], limit: int | None = None) -> "Dataset[T]":
         """Skip the elements that failed with one of `types` (default: any), up to `limit`."""

@@ -133,6 +133,13 @@ def test_it_goes_stale_with_its_source_files(tmp_path, path, source):
     assert run() == ["new", "more"]
 
 
+def test_one_dataset_sees_its_files_change_between_passes(tmp_path, path):
+    dataset = Dataset.read_lines(tmp_path / "*.txt").cache(path, key="a")
+    for text in "old", "newer":
+        (tmp_path / "1.txt").write_text(text)
+        assert list(dataset) == list(dataset) == [text]
+
+
 async def test_an_unfinished_pass_is_not_kept(path):
     dataset = Dataset.range(4).map(Counted()).cache(path, key="a")
     async with dataset.iterator() as it:

@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
 from aiorun.data.checkpoint import are_seeds_of, reseeded, unseeded_values
@@ -45,7 +45,7 @@ class Shelf(Protocol):
 
 class Store(Protocol):
     def describe(self) -> str: ...
-    def shelf(self) -> Shelf: ...
+    def shelf(self, pipeline: Node) -> Shelf: ...
 
 
 class Memory:
@@ -54,7 +54,7 @@ class Memory:
     def describe(self) -> str:
         return ""
 
-    def shelf(self) -> Shelf:
+    def shelf(self, pipeline: Node) -> Shelf:
         return _MemoryShelf(self)
 
 
@@ -89,9 +89,13 @@ class _MemoryShelf:
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Cache(Node):
     store: Store = field(default_factory=Memory)
+    written: Node | None = None  # its input, before the optimizer's rewrites
 
     def describe(self) -> str:
         return f"cache({self.store.describe()})"
+
+    def for_one_pass(self) -> Node:
+        return replace(self, written=self.input)
 
     def accepts(self, saved: Any) -> bool:
         if not is_tuple(saved, 4):
@@ -127,7 +131,7 @@ class CacheStage(Stage):
     def __init__(self, node: Cache, context: Context, state: State) -> None:
         super().__init__(node, context, state)
         self._state = state
-        self._shelf = node.store.shelf()
+        self._shelf = node.store.shelf(node.written or node.input)
         self._input: Stage | None = None
         self._recording = self._computing = False
         self._given = self._skip = 0
