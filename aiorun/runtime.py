@@ -218,7 +218,6 @@ class Runtime:
                 await self.run_blocking(self._limit_blas)
             if self._cluster is not None:
                 await asyncio.wrap_future(self._cluster.connect())
-                self._cluster.check_connected()
         except BaseException:
             await self.__aexit__()
             raise
@@ -234,8 +233,14 @@ class Runtime:
                 "closing would block the running event loop: write `async with Runtime(...)`"
             )
         self._enter()
-        if self._limits_blas:
-            self._limit_blas()
+        try:
+            if self._limits_blas:
+                self._limit_blas()
+            if self._cluster is not None:
+                self._cluster.connect().result()
+        except BaseException:
+            self.__exit__()
+            raise
         return self
 
     def __exit__(self, *exc_info: object) -> None:

@@ -66,7 +66,9 @@ async def short_tasks(distributed, count=1000):
 async def scaling(distributed):
     with local_client(distributed, 8) as client:
         for workers in (8, 4, 2, 1):
-            client.retire_workers(list(client.nthreads())[workers:], close_workers=True)
+            client.cluster.scale(workers)
+            while len(client.nthreads()) > workers:
+                await asyncio.sleep(0.05)
             count = 50 * workers
             async with Runtime(cluster=client):
                 ways = ways_to_map(client, wait, count)

@@ -193,7 +193,7 @@ class _Loop(Generic[T]):
     def _run_in_pool(self) -> list[T]:
         pure = False
         if self.on == "cluster":
-            self.runtime.cluster.connect().result()  # to learn its size
+            self.runtime.cluster.connect().exception()  # waits to learn its size
             pure = self._body.is_pure()
         self._workers = self.runtime.pool(self.on).size
         cut = self._cut(blocks.CLUSTER if self.on == "cluster" else blocks.PROCESSES)

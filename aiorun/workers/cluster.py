@@ -99,14 +99,9 @@ class Cluster:
         return ClusterPool(self, pure)
 
     def connect(self) -> Future[None]:
-        """Return a future of the end of the first try to connect."""
+        """Return a future of the first try to connect."""
         self._on_own_loop(lambda: None)
         return self._first_try
-
-    def check_connected(self) -> "Link":
-        if (link := self._link) is None:
-            raise self._unreachable(self._problem)
-        return link
 
     async def run(self, call: Call) -> Any:
         try:
@@ -156,7 +151,8 @@ class Cluster:
                 from aiorun.workers.cluster_link import connect
 
                 async with connect(self.address, self._security) as self._link:
-                    self._settle()
+                    if not self._first_try.done():
+                        self._first_try.set_result(None)
                     try:
                         await self._link.watch()
                     except Exception as error:  # closing a dead connection takes a while
@@ -165,17 +161,16 @@ class Cluster:
                 self._lose(error)
             await asyncio.sleep(_SECONDS_TO_RECONNECT)
 
-    def _settle(self) -> None:
-        if not self._first_try.done():
-            self._first_try.set_result(None)
-
     def _lose(self, problem: Exception) -> None:
         self._problem, self._link = problem, None
         for call in self._calls:
             call.abort(self._unreachable(problem))
-        self._settle()
+        if not self._first_try.done():
+            self._first_try.set_exception(self._unreachable(problem))
 
     def _unreachable(self, problem: BaseException | None) -> Exception:
+        if self._closed:
+            return _closed_error()
         if isinstance(problem, ModuleNotFoundError):
             advice = "install aiorun-dataflow[cluster] here, on the scheduler and on the workers"
             error = FailedPreconditionError(f"cannot use a cluster ({problem}): {advice}")
@@ -191,7 +186,9 @@ class Cluster:
         async def serve() -> tuple[bool, Any]:
             if not self._first_try.done():
                 await asyncio.wrap_future(self._first_try)
-            return await self.check_connected().run(call)
+            if self._link is None:
+                raise self._unreachable(self._problem)
+            return await self._link.run(call)
 
         def report(task: asyncio.Task[tuple[bool, Any]]) -> None:
             self._calls.remove(call)

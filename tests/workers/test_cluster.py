@@ -4,14 +4,18 @@ import asyncio
 import gc
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
 import traceback
 from pathlib import Path
 
+import dask
 import numpy as np
 import pytest
+from distributed import Client
+from distributed.utils import offload
 
 import aiorun
 from aiorun import (
@@ -24,10 +28,9 @@ from aiorun import (
 from tests.waiting import poll_until_cancelled, until
 
 # Dask keeps a thread for the life of the process, so it must start before the first leak check.
-from distributed import Client  # isort: skip
-from distributed.utils import offload  # isort: skip
-
 asyncio.run(offload(int))
+
+TIMEOUT = "distributed.comm.timeouts.connect"
 
 # Forks a scheduler or a worker for each line of input, which is quicker than importing Dask again.
 FORKER = """
@@ -333,10 +336,8 @@ async def test_pure_work_that_kills_every_worker_is_given_up(runtime, machines):
 
 
 async def test_a_silent_scheduler_is_an_error(machines):
-    import dask
-
     machines.scale(2)
-    with dask.config.set({"distributed.comm.timeouts.connect": "2s"}):
+    with dask.config.set({TIMEOUT: "2s"}):
         async with Runtime(cluster=machines.address):
             os.kill(machines.scheduler, signal.SIGSTOP)
             try:
@@ -358,6 +359,22 @@ async def test_a_lost_scheduler_is_an_error_until_it_is_back(runtime, machines, 
     machines.scale(1)
     await until(lambda: runtime.cluster.threads)
     assert await remote(abs)(-1) == 1
+
+
+def test_a_script_with_no_loop_can_use_it(machines):
+    machines.scale(2)
+    with Runtime(cluster=machines.address):
+        assert set(Dataset.range(9).map(lambda _: os.getpid(), on="cluster")) <= {*machines.workers}
+        assert aiorun.parallel_for_sync(4, max, block_size=2, on="cluster") == [2, 4]
+
+
+async def test_entering_fails_if_no_scheduler_listens():
+    with socket.socket() as unused, dask.config.set({TIMEOUT: "0.1s"}):
+        unused.bind(("127.0.0.1", 0))
+        address = "tcp://{}:{}".format(*unused.getsockname())
+        with pytest.raises(FailedPreconditionError, match=f"no connection .* at {address}"):
+            async with Runtime(cluster=address):
+                pass
 
 
 async def test_mistakes_are_refused_with_the_cure():
