@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import itertools
 import logging
+import pickle
+import sys
 import weakref
 from collections.abc import AsyncIterator, Awaitable
 from typing import Any, TypeVar
@@ -18,13 +20,13 @@ from aiorun.workers.cluster import Call
 from aiorun.workers.cluster_ledger import Ledger
 from aiorun.workers.cluster_worker import (
     REFUSED,
-    RETURNED,
     Order,
     flatten,
     inflate,
     local_clients,
     serve,
 )
+from aiorun.workers.parcels import TooLarge
 from aiorun.workers.shipping import Shipped
 
 T = TypeVar("T")
@@ -103,7 +105,10 @@ class Link:
         """Return whether the function returned, and its result or error."""
         async with self._small, contextlib.AsyncExitStack() as while_large:
             await while_large.enter_async_context(self._large)
-            shipped, request = await asyncio.to_thread(_pack, call)
+            try:
+                shipped, request = _pack(call, _SMALL)
+            except TooLarge:
+                shipped, request = await asyncio.to_thread(_pack, call, sys.maxsize)
             if len(request) <= _SMALL:
                 await while_large.aclose()
             function = await self._store(shipped)
@@ -112,13 +117,13 @@ class Link:
                 reply = await self._submit(call, function, setup, request)
             except _Bystander:
                 reply = await self._submit(call, function, setup, request)
-            if reply[0] == REFUSED:
+            if reply == REFUSED:
                 raise _not_rerun(call)
-            return reply[0] == RETURNED, await asyncio.to_thread(_unpack, reply[1])
+            if len(reply) <= _SMALL:
+                return _unpack(reply)
+            return await asyncio.to_thread(_unpack, reply)
 
-    async def _submit(
-        self, call: Call, function: str, setup: str | None, request: bytes
-    ) -> tuple[int, bytes]:
+    async def _submit(self, call: Call, function: str, setup: str | None, request: bytes) -> bytes:
         client = self._client
         # Dask groups tasks, and learns how long they take, by the part before the first dash.
         key = f"{call.name.replace('-', '_')}-{next(self._numbers)}.{client.id}"
@@ -133,7 +138,7 @@ class Link:
                 await self._upload(key, request)
             future = await self._hand_in(order)
             # Dask fetches results in shared batches, which one caller must not cancel.
-            reply: asyncio.Future[tuple[int, bytes]] = _detached(future)
+            reply: asyncio.Future[bytes] = _detached(future)
             return await asyncio.shield(reply)
         except distributed.KilledWorker as error:
             kind = WorkerCrashedError if await self._ask("cancel", key=key) else _Bystander
@@ -168,7 +173,9 @@ class Link:
         if not outbox:
             return
         try:
-            futures = self._client.map(serve, list(outbox), key=[order.key for order in outbox])
+            # Dask would take an object apart, and pickle it several times, to work out a hash.
+            pickles = [pickle.dumps(order) for order in outbox]
+            futures = self._client.map(serve, pickles, key=[order.key for order in outbox])
         except Exception as error:
             for waiter in outbox.values():
                 waiter.set_exception(ConnectionError(error))
@@ -220,22 +227,23 @@ def _detached(work: Awaitable[T]) -> asyncio.Future[T]:
     return task
 
 
-def _pack(call: Call) -> tuple[Shipped, bytes]:
-    shipped = call.shipped if isinstance(call.shipped, Shipped) else call.shipped.current()
+def _pack(call: Call, limit: int) -> tuple[Shipped, bytes]:
+    shipped = call.shipped if isinstance(call.shipped, Shipped) else call.shipped.current(limit)
     call.name = shipped.name
     try:
-        return shipped, flatten(ValuePacker().pack(call.request))
+        return shipped, flatten(ValuePacker(limit).pack(call.request))
     except Exception as error:
         error.add_note("An argument could not be sent to the cluster.")
         raise
 
 
-def _unpack(reply: bytes) -> Any:
+def _unpack(reply: bytes) -> tuple[bool, Any]:
     try:
-        return inflate(reply)
+        returned, value = inflate(reply)
     except Exception as error:
         error.add_note("A result from the cluster could not be read.")
         raise
+    return returned, value
 
 
 def _not_rerun(call: Call) -> Exception:

@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import mmap
 import os
+import pickle
 import sys
 import threading
 from dataclasses import dataclass, field
@@ -20,7 +21,7 @@ from aiorun.workers.parcels import Packer, Parcel, unpack
 from aiorun.workers.remote_errors import portable, without_frames_of
 from aiorun.workers.shared_memory import memory_file
 
-RETURNED, RAISED, REFUSED = range(3)
+REFUSED = b""  # any other reply holds whether the function returned, and its result or error
 
 local_clients: set[str] = set()  # those of this very process
 
@@ -91,14 +92,15 @@ _residents: dict[str, dict[int, object]] = {}  # by client
 _running: dict[str, CancelToken] = {}
 
 
-def serve(order: Order) -> tuple[int, bytes]:
+def serve(pickled_order: bytes) -> bytes:
     """The body of every task. Errors go back as results, which keeps them whole."""
+    order: Order = pickle.loads(pickled_order)
     token = _running[order.key] = _Token(get_worker())
     try:
         reply = contextvars.Context().run(_call, token.worker, order, token)
     except BaseException as error:
         error = without_frames_of(error, __name__, CancelToken.__module__)
-        reply = RAISED, flatten(Packer().pack(portable(error)))
+        reply = flatten(Packer().pack((False, portable(error))))
     finally:
         _running.pop(order.key, None)
     if token.interrupted:  # its caller still waits, and must not take this for the outcome
@@ -106,7 +108,7 @@ def serve(order: Order) -> tuple[int, bytes]:
     return reply
 
 
-def _call(worker: Any, order: Order, token: CancelToken) -> tuple[int, bytes]:
+def _call(worker: Any, order: Order, token: CancelToken) -> bytes:
     _check_fit(order)
     role.device = "cluster"
     worker.stream_handlers.update(_HANDLERS)
@@ -118,11 +120,11 @@ def _call(worker: Any, order: Order, token: CancelToken) -> tuple[int, bytes]:
     restore_classes(classes)
     terms = {"pure": order.pure, "announce": order.announce}
     if not _ask(worker, "begin", client=order.client, key=order.key, **terms):
-        return REFUSED, b""
+        return REFUSED
     with np.errstate(**errors):
         result = token.run(fn, *args)
     try:
-        return RETURNED, flatten(Packer().pack(result))
+        return flatten(Packer().pack((True, result)))
     except Exception as error:
         error.add_note("The result could not be sent back from the cluster.")
         raise

@@ -223,6 +223,7 @@ async def test_a_map_keeps_order_errors_and_checkpoints_in_growing_chunks(runtim
             with pytest.raises(ZeroDivisionError, match="at element 1500"):
                 await anext(it)
             state = await it.save()
+        assert "cluster" in str(it.stats())
     assert 0 < sum(event.category == "stage" for event in events) < 300
     async with ds.iterator(state=state) as it:
         assert [n async for n in it] == list(range(1501, 3000))
