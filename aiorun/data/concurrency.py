@@ -11,12 +11,13 @@ from dataclasses import dataclass
 FIRST_LIMIT = 8
 
 _LEAST_CALLS = 16  # in a round
-_QUORUM = 0.75  # of a round's calls: it does not wait for stragglers
+_QUORUM = 0.9  # of a round's calls: it does not wait for stragglers
 _GAIN_TO_RISE = 1.15
-_KEPT_TO_FALL = 0.9
+_KEPT_TO_FALL = 0.85
 _STRAINED = 1.3  # times the best latency: a lower limit is worth a try
 _WORSE = 1.5  # times the last round's latency: try one at once
-_LONGEST_REST = 128  # rounds between tries
+_SWAMPED = 2.5  # times the best latency: keep trying, since noise may have let the limit drift up
+_LONGEST_REST = 64  # rounds between tries
 
 Call = tuple[int, int]  # its number, and the crowd that it met
 
@@ -25,6 +26,7 @@ Call = tuple[int, int]  # its number, and the crowd that it met
 class _Round:
     limit: int
     first: int  # the number of its first call
+    size: int  # how many calls it times
     timed: int = 0
     succeeded: int = 0  # of those timed
     seconds: float = 0.0
@@ -32,10 +34,6 @@ class _Round:
     ended: int = 0  # timed or not
     errors: int = 0
     held_back: bool = False
-
-    @property
-    def size(self) -> int:
-        return max(self.limit, _LEAST_CALLS)
 
     @property
     def latency(self) -> float:
@@ -48,8 +46,23 @@ class _Round:
 
     def fails_more_than(self, other: "_Round") -> bool:
         """Some elements fail at any load, so only a rise that chance cannot explain counts."""
-        expected = self.ended * other.errors / other.ended
-        return self.errors > expected + 2 * math.sqrt(expected) + 1
+        share = (self.errors + other.errors) / (self.ended + other.ended)
+        spread = math.sqrt(share * (1 - share) * (1 / self.ended + 1 / other.ended))
+        return self.errors / self.ended - other.errors / other.ended > 2.5 * spread
+
+
+@dataclass
+class _Direction:
+    """When to try a step up, or a step down, again."""
+
+    rest: int = 0  # rounds
+    patience: int = 1
+
+    def wake(self) -> None:
+        self.rest, self.patience = 0, 1
+
+    def fail(self, factor: int) -> None:
+        self.rest = self.patience = min(factor * self.patience, _LONGEST_REST)
 
 
 class Controller:
@@ -64,14 +77,13 @@ class Controller:
         self.limit = min(limit, cap)
         self._begun = self._running = 0
         self._lowered_at = 0
-        self._round = _Round(self.limit, 0)
+        self._round = _Round(self.limit, 0, max(self.limit, _LEAST_CALLS))
         self._kept: _Round | None = None  # the last round under the best limit so far
         self._quickest = math.inf
-        self._factor = 2.0
+        self._cautious = False  # a try has failed, so rounds are longer now
+        self._met_errors = False
         self._rose = False  # in the last try
-        self._saturated = False  # a higher limit has failed since a lower one last did
-        self._rest = 0
-        self._patience = 1
+        self._up, self._down = _Direction(), _Direction()
 
     @property
     def settled(self) -> int:
@@ -94,57 +106,57 @@ class Controller:
         now.ended += 1
         now.errors += failed
         now.held_back |= held_back
-        if 0 <= number - now.first < (size := now.size):
+        if 0 <= number - now.first < now.size:
             now.timed += 1
             now.succeeded += not failed
             now.seconds += seconds
             now.crowds += crowd
-            if now.timed >= _QUORUM * size:
+            if now.timed >= _QUORUM * now.size:
                 self._begin_round(self._next_limit(now))
 
     def _begin_round(self, limit: int) -> None:
         if limit < self.limit:
             self._lowered_at = self._begun
         self.limit = limit
-        self._round = _Round(limit, self._begun)
+        size = max(limit, _LEAST_CALLS * (3 if self._cautious else 1))
+        self._round = _Round(limit, self._begun, size)
 
     def _next_limit(self, now: _Round) -> int:
         kept = self._kept or now
         self._quickest = min(self._quickest, now.latency)
         if now.limit == kept.limit:
-            self._kept = now
-            self._rest -= 1
             if now.latency > _WORSE * kept.latency or now.fails_more_than(kept):
-                self._patience = 1
-                return self._try(now, rise=False)
-            if self._rest > 0:
-                return now.limit
-            may_rise, may_fall = self._may_rise(now), self._may_fall(now)
-            if not (may_rise or may_fall):
-                return now.limit
-            return self._try(now, rise=may_rise and not (may_fall and self._rose))
-        if self._is_better(now, kept):
-            self._kept, self._rest = now, 0
-            goes_on = self._may_rise(now) if self._rose else self._may_fall(now)
-            return self._try(now, self._rose) if goes_on else now.limit
-        self._factor, self._saturated = 1.5, self._rose
-        # A try that brings errors costs the user elements, and not just time.
-        wary = 8 if now.fails_more_than(kept) else 2
-        self._rest = self._patience = min(wary * self._patience, _LONGEST_REST)
-        return kept.limit
+                self._down.wake()
+            elif _WORSE * now.latency < kept.latency:
+                self._up.wake()
+            self._up.rest -= 1
+            self._down.rest -= 1
+        elif self._is_better(now, kept):
+            onward, back = (self._up, self._down) if self._rose else (self._down, self._up)
+            onward.wake()
+            back.rest = max(back.rest, 2) if back is self._up else 2
+        else:
+            self._cautious = True
+            # A try that brings errors costs the user elements, and not just time.
+            self._met_errors |= (errors := now.fails_more_than(kept))
+            (self._up if self._rose else self._down).fail(8 if errors else 2)
+            if kept.latency > _SWAMPED * self._quickest:
+                self._down.rest = min(self._down.rest, 4)
+            return kept.limit
+        self._kept = now
+        return self._try(now)
 
-    def _may_rise(self, now: _Round) -> bool:
-        return now.held_back and now.limit < self.cap
-
-    def _may_fall(self, now: _Round) -> bool:
-        strained = self._saturated or now.errors > 0 or now.latency > _STRAINED * self._quickest
-        return now.limit > 1 and strained
-
-    def _try(self, now: _Round, rise: bool) -> int:
-        self._rose = rise
-        if rise:
-            return min(math.ceil(now.limit * self._factor), self.cap)
-        return max(int(now.limit / 1.5), 1)
+    def _try(self, now: _Round) -> int:
+        strained = self._cautious or now.errors > 0 or now.latency > _STRAINED * self._quickest
+        if self._up.rest <= 0 and now.held_back and now.limit < self.cap:
+            self._rose = True
+            # A long step shows through noise. A short one overshoots by less.
+            gently = self._met_errors or (self._cautious and now.limit >= 2 * _LEAST_CALLS)
+            return min(math.ceil(now.limit * (1.5 if gently else 2)), self.cap)
+        if self._down.rest <= 0 and strained:
+            self._rose = False
+            return max(int(now.limit / 1.5), 1)
+        return now.limit
 
     def _is_better(self, now: _Round, kept: _Round) -> bool:
         if not self._rose:

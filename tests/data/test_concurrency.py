@@ -63,8 +63,9 @@ def test_it_rises_to_its_cap_in_a_few_round_trips_and_never_passes_it(cap):
 @pytest.mark.parametrize("noise", [0, 0.3, 1])
 @pytest.mark.parametrize("capacity", [2, 20, 100])
 def test_it_gets_most_of_a_servers_throughput_without_swamping_it(capacity, noise):
-    calls = between(simulate(queueing(lambda _: capacity, noise), 240), 80, 240)
-    assert len(calls) / 160 > 0.8 * capacity
+    half = max(100, 2000 / capacity)
+    calls = between(simulate(queueing(lambda _: capacity, noise), 2 * half), half, 2 * half)
+    assert len(calls) / half > 0.8 * capacity
     assert typical_limit(calls) <= 3 * capacity
 
 
@@ -91,8 +92,9 @@ def test_it_stays_below_the_load_at_which_calls_fail(capacity, refusal_takes):
     assert sum(call.failed for call in calls) < 0.05 * len(calls)
 
 
-def test_elements_that_fail_at_any_load_do_not_hold_it_down():
-    rng = random.Random(0)
+@pytest.mark.parametrize("seed", range(5))
+def test_elements_that_fail_at_any_load_do_not_hold_it_down(seed):
+    rng = random.Random(seed)
     calls = simulate(lambda now, crowd: (1, rng.random() < 0.1), 150, cap=128)
     assert typical_limit(between(calls, 75, 150)) == 128
 
