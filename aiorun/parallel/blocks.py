@@ -20,7 +20,7 @@ EIGEN = Overheads(100_000, 100_000, 40_000)
 # One more block costs a thread some 5 µs, and a process some 250 µs.
 THREADS = Overheads(40_000, 40_000, 200_000)
 PROCESSES = Overheads(1_500_000, 1_500_000, 10_000_000)
-# A trip through Dask takes some 20 ms.
+# Not fitted: a trip through Dask takes 10 ms or more.
 CLUSTER = Overheads(20_000_000, 10_000_000, 400_000_000)
 
 _OVERSHARDING = 4  # blocks for each worker at most, to even out blocks of unequal cost

@@ -378,6 +378,18 @@ async def test_entering_fails_if_no_scheduler_listens():
                 pass
 
 
+def test_workers_that_are_threads_of_the_caller_are_refused():
+    script = """
+import aiorun, distributed
+local = dict(protocol="tcp", host="127.0.0.1", dashboard_address="127.0.0.1:0")
+with distributed.LocalCluster(n_workers=1, processes=False, **local) as cluster:
+    with aiorun.Runtime(cluster=cluster):
+        aiorun.parallel_for_sync(1, max, on="cluster")
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "FailedPreconditionError: this cluster's workers are threads" in result.stderr
+
+
 async def test_mistakes_are_refused_with_the_cure():
     with pytest.raises(TypeError, match="Dask client"):
         Runtime(cluster=4)
