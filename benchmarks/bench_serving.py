@@ -41,7 +41,7 @@ SERVERS = [
     ("batched, 1 ms, 1 BLAS thread", "batched 1", 1),
     ("batched, 0 ms (spins when idle)", "batched 0", None),
     ("batched, 0 ms, 1 BLAS thread", "batched 0", 1),
-    ("LitServe, 1 ms", "litserve 1", None),
+    ("LitServe, 20 ms, 1 BLAS thread", "litserve 20", 1),
     ("LitServe, 1 ms, 1 BLAS thread", "litserve 1", 1),
     ("no model", "no_model", None),
     ("no model, with install", "no_model install", None),
@@ -80,8 +80,10 @@ def running(app, blas_threads=None):
             time.sleep(0.05)
         yield server, port
     finally:
-        for process in [server, *server.children(recursive=True)]:
-            process.kill()  # an overwhelmed server would take long to drain
+        family = [server, *server.children(recursive=True)] if server.poll() is None else []
+        for process in family:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()  # an overwhelmed server would take long to drain
         server.wait()
 
 

@@ -86,24 +86,9 @@ def batched(port, wait_ms):
 
 
 def litserve(port, wait_ms):
-    import litserve
+    from benchmarks import serving_litserve
 
-    class Api(litserve.LitAPI):
-        def setup(self, device):
-            pass
-
-        def decode_request(self, request):
-            return request["row"]
-
-        def predict(self, rows):
-            return model(rows)
-
-        def encode_response(self, label):
-            return {"label": label}
-
-    api = Api(max_batch_size=64, batch_timeout=float(wait_ms) / 1000)
-    server = litserve.LitServer(api, accelerator="cpu")
-    server.run(host="127.0.0.1", port=port, log_level="error", generate_client_file=False)
+    serving_litserve.run(port, float(wait_ms) / 1000)
 
 
 if __name__ == "__main__":
