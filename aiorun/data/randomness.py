@@ -76,7 +76,7 @@ class Uniform:
 def permute(key: int, length: int, indices: np.ndarray) -> np.ndarray:
     """Return the values at `indices` of a permutation of `range(length)`, in constant memory."""
     if length < _LEAST_FOR_NETWORK:
-        return np.argsort(scramble(key, np.arange(length, dtype=np.uint64)))[indices]
+        return np.take(np.argsort(scramble(key, np.arange(length, dtype=np.uint64))), indices)
     # A Feistel network permutes a power of four; following its cycles brings values into range.
     half = ((length - 1).bit_length() + 1) // 2
     shift, mask = np.uint64(half), np.uint64((1 << half) - 1)
