@@ -13,7 +13,7 @@ from aiorun.errors import name_of
 from aiorun.functions import borrowing
 from aiorun.functions.executor import execute
 from aiorun.functions.graph import Graph, trace
-from aiorun.functions.op import Op, _mark_as_coroutine_function
+from aiorun.functions.op import Op, mark_as_coroutine_function
 from aiorun.functions.plan_cache import CacheInfo, PlanCache, Planner
 from aiorun.functions.recorder import Recorder
 from aiorun.functions.recording_state import recorder
@@ -45,7 +45,7 @@ class Function(Generic[R]):
         self.fn = fn
         self.name = self.__name__ = name_of(fn)
         self._plans = PlanCache()
-        _mark_as_coroutine_function(self)
+        mark_as_coroutine_function(self)
 
     def __repr__(self) -> str:
         return f"<function {self.name}, run as a graph>"
@@ -118,7 +118,7 @@ class Function(Generic[R]):
         return self._plans.info()
 
 
-_mark_as_coroutine_function(Function.__call__)
+mark_as_coroutine_function(Function.__call__)
 
 
 def function(fn: Callable[..., R], /) -> Function[R]:

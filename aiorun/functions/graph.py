@@ -16,7 +16,7 @@ from aiorun.functions import borrowing
 from aiorun.functions.executor import execute
 from aiorun.functions.nests import Nest, restore, scan
 from aiorun.functions.object_kernels import CHECK_ARGUMENT, check_argument
-from aiorun.functions.op import _mark_as_coroutine_function
+from aiorun.functions.op import mark_as_coroutine_function
 from aiorun.functions.plan_cache import Planner
 from aiorun.functions.recorder import Recorder
 from aiorun.functions.recording_state import recorder
@@ -49,7 +49,7 @@ class Graph(Program):
     def __post_init__(self) -> None:
         # It is frozen, so what it adds goes straight into its dict.
         marked = types.SimpleNamespace(__name__=self.name, _planner=None)
-        _mark_as_coroutine_function(marked)
+        mark_as_coroutine_function(marked)
         vars(self).update(vars(marked))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Coroutine[Any, Any, Any]:
@@ -140,7 +140,7 @@ class Graph(Program):
         return printing.to_svg(self)
 
 
-_mark_as_coroutine_function(Graph.__call__)
+mark_as_coroutine_function(Graph.__call__)
 
 
 class _Tracer(Recorder):

@@ -36,7 +36,7 @@ State = TypeVar("State")
 State_co = TypeVar("State_co", covariant=True)
 
 
-def _mark_as_coroutine_function(target: Any) -> None:
+def mark_as_coroutine_function(target: Any) -> None:
     """Tell frameworks to await what `target` returns, although it is no `async def`."""
     if sys.version_info >= (3, 12):
         inspect.markcoroutinefunction(target)
@@ -101,7 +101,7 @@ class Op(Generic[P, R]):
         self._dispatcher = Dispatcher(
             self.name, on, self.is_async, pure, once, policy if self.has_policy else None
         )
-        _mark_as_coroutine_function(self)
+        mark_as_coroutine_function(self)
 
     def __repr__(self) -> str:
         return f"<op {self.name} on={self.on!r}, {self.effect.name.lower()}>"
@@ -135,7 +135,7 @@ class Op(Generic[P, R]):
         return _BoundOp(self, instance)
 
 
-_mark_as_coroutine_function(Op.__call__)
+mark_as_coroutine_function(Op.__call__)
 
 
 class _BoundOp(Op[..., Any]):
