@@ -1,29 +1,30 @@
 """Makes the steps behind `Dataset`'s methods, and refuses bad arguments."""
 
 import bisect
-import itertools
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+import os
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from operator import itemgetter
 from typing import Any
 
 from aiorun.arguments import check_callable, check_choice, check_count, check_positive
 from aiorun.config import AUTO, DEVICES, Auto, Device, Effect
 from aiorun.data import sources
+from aiorun.data.pipeline import Pipeline
 from aiorun.data.randomness import Seed
 from aiorun.data.stages.base import Node
 from aiorun.data.stages.batch import Batch
 from aiorun.data.stages.cache import Cache
-from aiorun.data.stages.counting import Enumerate, Sample, Slice, sliced
+from aiorun.data.stages.combine import Mix
+from aiorun.data.stages.counting import Enumerate, TakeWhile
 from aiorun.data.stages.flatten import FlatMap
-from aiorun.data.stages.groups import Group, checked_key
-from aiorun.data.stages.indexed import Items, Permuted, RandomAccess
+from aiorun.data.stages.groups import Group, Unique, Window, checked_key, content_key
+from aiorun.data.stages.indexed import Items
 from aiorun.data.stages.interleave import Interleave
 from aiorun.data.stages.map import Map
-from aiorun.data.stages.recover import OnError
-from aiorun.data.stages.shuffle import Shuffle
+from aiorun.data.stages.recover import IgnoreErrors, OnError
+from aiorun.data.stages.scan import Scan
+from aiorun.data.stages.sequence import Concatenate, Repeat
 from aiorun.data.steps import Kind, Step
 from aiorun.errors import InvalidArgumentError, name_of, user_line
 from aiorun.functions.op import Op
@@ -69,7 +70,7 @@ def mapped(
     if on_error is None:
         return node
     check_callable("on_error", on_error)
-    return then(node, OnError, handler=on_error)
+    return then(node, OnError, handler=on_error, origin=step.origin)
 
 
 def own_map(node: Node, fn: Callable[[Any], Any], label: str, kind: Kind = "map") -> Node:
@@ -138,7 +139,7 @@ def bucketed(
     limits = [check_count("a boundary", each) for each in boundaries]
     if limits != sorted(set(limits)):
         raise InvalidArgumentError(f"boundaries must rise, not {limits}")
-    given = batch_sizes if isinstance(batch_sizes, Sequence) else [batch_sizes] * (len(limits) + 1)
+    given = batch_sizes if isinstance(batch_sizes, Iterable) else [batch_sizes] * (len(limits) + 1)
     sizes = [check_count("a batch size", each) for each in given]
     if len(sizes) != len(limits) + 1:
         raise InvalidArgumentError(
@@ -160,124 +161,79 @@ def grouped(node: Node, key: Callable[[Any], Any], size: int, drop_remainder: bo
     return then(pairs, Group, size_for=lambda _: size, drop_remainder=drop_remainder, label=label)
 
 
-def shuffled(node: Node, buffer_size: int | None, seed: Seed) -> Node:
-    if buffer_size is not None:
-        return then(node, Shuffle, size=check_count("buffer_size", buffer_size), seed=seed)
-    if permuted := _permuted(node, seed, "shuffle"):
-        return permuted
-    if isinstance(node, Cache) and node.in_memory:
-        return then(node, Shuffle, size=math.inf, seed=seed)
-    raise InvalidArgumentError(
-        f"shuffle() with no buffer needs random access, which {node.describe()} does not give: "
-        "shuffle right after the source, or write shuffle(buffer_size)"
-    )
+def windowed(node: Node, size: int, shift: int | None, stride: int, drop_remainder: bool) -> Node:
+    size, stride = check_count("size", size), check_count("stride", stride)
+    shift = size if shift is None else check_count("shift", shift)
+    return then(node, Window, size=size, shift=shift, stride=stride, drop_remainder=drop_remainder)
 
 
-def _permuted(node: Node, seed: Seed, purpose: str) -> Node | None:
-    def permute(source: Node) -> Node:
-        assert isinstance(source, RandomAccess)
-        return Permuted(inputs=(source,), seed=seed, purpose=purpose)
-
-    return node.reindexed(permute)
+def scanned(node: Node, fn: Any, initial: Any) -> Node:
+    step = Step.of(fn, "fold", "scan", node.depth + 1, Effect.ORDERED)
+    return then(node, Scan, step=step, initial=initial)
 
 
-def cut(node: Node, label: str, start: int = 0, stop: int | None = None, step: int = 1) -> Node:
-    """Return the elements `[start:stop:step]`."""
-    part = Slice(
-        inputs=(node,), depth=node.depth + 1, start_at=start, stop=stop, step=step, label=label
-    )
-    return part if part.is_noop else _cut_at_source(node, part.choose, label) or part
+def taken_while(node: Node, fn: Any) -> Node:
+    return then(mapped(node, fn, "pair", "test", check=bool), TakeWhile)
 
 
-def _cut_at_source(node: Node, choose: Callable[[range], range], label: str) -> Node | None:
-    """Choose among indices, so that what is dropped is never read."""
-    if isinstance(node, RandomAccess) or (isinstance(node, Map) and node.is_lookup):
-        return node.reindexed(lambda source: sliced(source, choose, label))
-    return None
+def deduplicated(node: Node, key: Callable[[Any], Any] | None) -> Node:
+    if key is None:
+        return then(own_map(node, content_key, "key", "pair"), Unique)
+    return then(mapped(node, key, "pair", "key", check=content_key), Unique)
 
 
-def skipped(node: Node, count: int) -> Node:
-    if count and _find(node, _reshuffles):
+def repeated(node: Node, count: int | None) -> Node:
+    count = None if count is None or count == -1 else check_count("count", count, 0)
+    if node.one_shot and count not in (0, 1):
         raise InvalidArgumentError(
-            "after a shuffle, skip() drops other elements on each pass, so parts made with take() "
-            "and skip() would overlap: use split(), or shuffle afterwards"
+            "an iterator is used up after one pass, so it cannot be repeated: "
+            "use Dataset.from_generator(fn), or cache() first"
         )
-    return cut(node, f"skip({count})", start=count)
+    return then(node, Repeat, count=count)
 
 
-def sharded(node: Node, count: int, index: int, even: bool) -> Node:
-    count, index = check_count("count", count), check_count("index", index, 0)
-    if index >= count:
-        raise InvalidArgumentError(f"index must be from 0 to {count - 1}, not {index}")
-    if count > 1 and (culprit := _find(node, _differs_between_processes)):
+def concatenated(datasets: Iterable[Any]) -> Node:
+    parts = [n.inputs if isinstance(n, Concatenate) else (n,) for n in nodes_of(datasets)]
+    return Concatenate(inputs=sum(parts, ()))
+
+
+def mixed(
+    datasets: Iterable[Any], weights: Sequence[float] | None, seed: int | None, stop_on_empty: bool
+) -> Node:
+    inputs = nodes_of(datasets)
+    given = [1] * len(inputs) if weights is None else weights
+    shares = tuple(float(each and check_positive("a weight", each)) for each in given)
+    if len(shares) != len(inputs) or not 0 < sum(shares) < math.inf:
         raise InvalidArgumentError(
-            f"{culprit.describe()} gives each process its own order, so shards would overlap: "
-            "shard before it, or give it a seed and keep its order"
+            f"mix needs a finite weight for each of {len(inputs)} datasets, not all 0: {shares}"
         )
-    label = f"shard({count}, {index}{', even=True' if even else ''})"
-    if not even:
-        return node.share(count, index) or cut(node, label, start=index, step=count)
-    chosen = _cut_at_source(node, lambda all: all[index : len(all) // count * count : count], label)
-    return chosen or then(
-        node, Batch, size=count, collate=itemgetter(index), drop_remainder=True, label=label
-    )
+    return Mix(inputs=inputs, weights=shares, seed=Seed.of(seed), stop_on_empty=stop_on_empty)
 
 
-def aligned(inputs: tuple[Node, ...]) -> tuple[Node, ...]:
-    """Return the inputs of a zip, unless their shards would pair elements that do not belong."""
-    shards = {
-        _find(node, lambda each: each.is_share or each.describe().startswith("shard("))
-        for node in inputs
-    } - {None}
-    if len(shards) > 1 and (culprit := next((s for s in shards if s and s.is_share), None)):
-        raise InvalidArgumentError(
-            f"{culprit.describe()} is dealt out by files and bytes, so it would not line up with "
-            "another shard: zip first, and then shard"
-        )
-    return inputs
+def nodes_of(datasets: Iterable[Any]) -> tuple[Node, ...]:
+    if isinstance(datasets, Pipeline):
+        raise TypeError("pass the datasets in a list: [first, second]")
+    for each in (datasets := list(datasets)):
+        if not isinstance(each, Pipeline):
+            raise TypeError(
+                f"expected a Dataset, not {type(each).__name__}: Dataset.from_iterable makes one"
+            )
+    return tuple(each.node for each in datasets)
 
 
-def split(node: Node, fractions: Sequence[float], seed: int | None) -> list[Node]:
-    shares = [check_positive("a fraction", each) for each in fractions]
-    if not math.isclose(sum(shares), 1):
-        raise InvalidArgumentError(f"fractions must add up to 1, not {sum(shares):g}")
-    if culprit := _find(node, _reshuffles) or _find(node, _differs_between_processes):
-        raise InvalidArgumentError(
-            f"{culprit.describe()} changes the order from pass to pass, so the parts would "
-            "overlap: split first"
-        )
-    if node.one_shot:
-        raise InvalidArgumentError(
-            "each part reads the whole input, but an iterator is used up once"
-        )
-    edges = list(itertools.pairwise([0.0, *itertools.accumulate(shares[:-1]), 1.0]))
-    fixed = Seed.of(seed or 0, reshuffle=False)
-    ordered = node if seed is None else _permuted(node, fixed, "split")
+def cached(node: Node, path: str | os.PathLike[str] | None, key: str | None) -> Node:
+    if path is None:
+        if key is not None:
+            raise InvalidArgumentError("key= is for a cache on disk: give a path too")
+        return then(node, Cache)
+    from aiorun.data.cache_file import CacheFile
 
-    def part(low: float, high: float) -> Node:
-        def choose(all: range) -> range:
-            return all[round(low * len(all)) : round(high * len(all))]
-
-        label = f"split({low:g} to {high:g})"
-        exact = ordered and ordered.reindexed(lambda source: sliced(source, choose, label))
-        return exact or then(node, Sample, low=low, high=high, seed=replace(fixed))
-
-    return [part(low, high) for low, high in edges]
+    return then(node, Cache, store=CacheFile(path, key))
 
 
-def _find(node: Node, test: Callable[[Node], bool]) -> Node | None:
-    return next(filter(test, node.walk()), None)
-
-
-def _is_random_order(node: Node) -> bool:
-    return node.seed is not None and not isinstance(node, Enumerate)
-
-
-def _reshuffles(node: Node) -> bool:
-    return _is_random_order(node) and node.seed is not None and node.seed.reshuffle
-
-
-def _differs_between_processes(node: Node) -> bool:
-    if isinstance(node, Map):
-        return not node.ordered
-    return _is_random_order(node) and node.seed is not None and not node.seed.given
+def ignoring(node: Node, given: tuple[Any, ...], limit: int | None) -> Node:
+    types = sum([each if isinstance(each, tuple) else (each,) for each in given], ())
+    if not all(isinstance(each, type) and issubclass(each, Exception) for each in types):
+        raise TypeError(f"ignore_errors takes exception classes, such as ValueError: {types}")
+    limit = None if limit is None else check_count("limit", limit, 0)
+    return then(node, IgnoreErrors, types=types or (Exception,), limit=limit)

@@ -24,11 +24,11 @@ Position = Callable[[], State]
 
 @dataclass
 class Failure:
-    """An error in an element's place. From a map, also the element and the map's depth."""
+    """An error in an element's place. From a map, also the element and its step's origin."""
 
     error: Exception
     element: Any = None
-    depth: int | None = None
+    origin: object = None
 
 
 class Chunk:

@@ -16,8 +16,20 @@ _NUMERIC = (int, float, complex, np.number, np.bool_, np.datetime64, np.ndarray)
 def stack(items: Sequence[Any]) -> Any:
     """Stack arrays, tensors and numbers, through tuples and dicts. Anything else goes in lists."""
     if type(items) is Columns and all(_stacks(leaf) for leaf in leaves(items.tree)):
-        return map_leaves(lambda array: np.array(array, order="C"), items.tree)
+        return map_leaves(lambda array: _native(np.array(array, order="C")), items.tree)
     return _through_structure(lambda column, _: _stack(column), list(items), None)
+
+
+def is_tensor(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def _native(batch: Any) -> Any:
+    """NumPy keeps or drops a foreign byte order, depending on how the rows were joined."""
+    if isinstance(batch, np.ndarray) and not batch.dtype.isnative:
+        return batch.astype(batch.dtype.newbyteorder("="))
+    return batch
 
 
 def _stacks(column: np.ndarray) -> bool:
@@ -39,7 +51,7 @@ def _stack(column: list[Any]) -> Any:
     else:
         return column
     try:
-        return join(column)
+        return _native(join(column))
     except (ValueError, RuntimeError):
         shapes = list(dict.fromkeys(tuple(np.shape(item)) for item in column))
         if len(shapes) == 1:
@@ -57,12 +69,23 @@ def pad(items: Sequence[Any], shapes: Any, values: Any) -> Any:
 
 def _pad(column: list[Any], options: tuple[Any, Any]) -> Any:
     shape, value = options
-    torch = sys.modules.get("torch")
-    if torch and isinstance(column[0], torch.Tensor):
-        return torch.from_numpy(_pad([item.numpy() for item in column], options))
-    if not isinstance(column[0], (list, np.ndarray)):
+    tensors = all(map(is_tensor, column))
+    if not (tensors or isinstance(column[0], (list, np.ndarray))):
         return _stack(column)
-    arrays = [np.asarray(item) for item in column]
+    arrays = column if tensors else [np.asarray(item) for item in column]
+    sizes = (len(arrays), *_padded_shape(arrays, shape))
+    if tensors:
+        batch = column[0].new_full(sizes, value or 0)
+    else:
+        # An empty list has no dtype of its own, and must not turn integers into floats.
+        typed = [a for a, item in zip(arrays, column, strict=True) if a.size or item is a]
+        batch = _filled(sizes, np.result_type(*{array.dtype for array in typed or arrays}), value)
+    for index, array in enumerate(arrays):
+        batch[(index, *map(slice, array.shape))] = array
+    return batch
+
+
+def _padded_shape(arrays: list[Any], shape: Any) -> list[int]:
     if len(ranks := {array.ndim for array in arrays}) > 1:
         raise InvalidArgumentError(f"cannot pad arrays that have {sorted(ranks)} axes to one shape")
     needed = [max(sizes) for sizes in zip(*(array.shape for array in arrays), strict=True)]
@@ -76,21 +99,15 @@ def _pad(column: list[Any], options: tuple[Any, Any]) -> Any:
             f"elements that need shape {tuple(needed)} do not fit {shape}: "
             "raise that size, or give None for the axis"
         )
-    sizes = [need if size is None else size for size, need in zip(wanted, needed, strict=True)]
-    # An empty list has no dtype of its own, and must not turn integers into floats.
-    typed = [a for a, item in zip(arrays, column, strict=True) if a.size or item is a] or arrays
-    dtype = np.result_type(*{array.dtype for array in typed})
-    if value is not None:
-        dtype = np.result_type(
-            dtype, np.asarray(value) if isinstance(value, str | bytes) else value
-        )
-    batch = np.zeros((len(arrays), *sizes), dtype)
-    if value is not None:
-        batch[...] = value
-    for index, array in enumerate(arrays):
-        corner: Any = (index, *map(slice, array.shape))
-        batch[corner] = array
-    return batch
+    return [need if size is None else size for size, need in zip(wanted, needed, strict=True)]
+
+
+def _filled(shape: tuple[int, ...], dtype: np.dtype[Any], value: Any) -> np.ndarray:
+    if value is None:
+        return np.zeros(shape, dtype)
+    # A Python number widens the dtype only if it is of a higher kind, as 0.5 is for integers.
+    typed = np.asarray(value) if isinstance(value, str | bytes) else value
+    return np.full(shape, value, np.result_type(dtype, typed))
 
 
 def _through_structure(
@@ -107,11 +124,20 @@ def _through_structure(
                 f"cannot batch {_describe(first)} with {_describe(item)}: give the elements one "
                 "structure, or use batch(size, collate=list) to keep them apart"
             )
+    for option in options or ():
+        _check_follows(first, option)
     parts = []
     for key in keys:
         chosen = options and tuple(map(partial(_option_for, key), options))
         parts.append(_through_structure(combine, [item[key] for item in items], chosen))
     return rebuild(first, parts)
+
+
+def _check_follows(item: Any, option: Any) -> None:
+    misnamed = isinstance(option, dict) and isinstance(item, dict) and option.keys() - item.keys()
+    miscounted = isinstance(option, tuple) and isinstance(item, tuple) and len(option) != len(item)
+    if misnamed or miscounted:
+        raise InvalidArgumentError(f"the padding option {option} does not match {_describe(item)}")
 
 
 def _option_for(key: Any, option: Any) -> Any:
@@ -136,6 +162,11 @@ def unstack(batch: Any) -> Sequence[Any]:
     """Return the elements of `batch`."""
     columns = leaves(batch)
     for column in columns:
+        if hasattr(column, "columns"):  # iterating over a data frame gives only their names
+            raise InvalidArgumentError(
+                f"a {type(column).__name__} is not an array: "
+                "write {name: frame[name].to_numpy() for name in frame.columns}"
+            )
         if not isinstance(column, list | range) and getattr(column, "ndim", 0) == 0:
             raise InvalidArgumentError(
                 f"cannot unbatch a {type(column).__name__}: a batch is a list or an array, "

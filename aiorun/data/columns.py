@@ -82,7 +82,7 @@ def concatenate(runs: list[Sequence[Any]]) -> Sequence[Any]:
     if len(blocks) < len(runs) or len({repr(_layout(block)) for block in blocks}) > 1:
         return list(itertools.chain.from_iterable(runs))
     arrays = zip(*(leaves(block.tree) for block in blocks), strict=True)
-    tree = map_leaves(lambda _: np.concatenate(next(arrays)), blocks[0].tree)
+    tree = map_leaves(lambda leaf: np.concatenate(next(arrays), dtype=leaf.dtype), blocks[0].tree)
     return Columns(tree, sum(map(len, blocks)))
 
 
@@ -109,7 +109,8 @@ def _pack(items: Sequence[Any]) -> Any:
     if kind is np.ndarray:
         layouts = {(item.dtype, item.shape, item.flags.c_contiguous) for item in items}
         alike = layouts == {(first.dtype, first.shape, True)}
-        return np.array(items) if alike and first.ndim and first.dtype.kind in "biufc" else None
+        usable = alike and first.ndim and first.dtype.kind in "biufc"
+        return np.array(items, first.dtype) if usable else None
     if not first or len(set(map(len if kind is tuple else tuple, items))) > 1:
         return None
     parts = []

@@ -1,6 +1,7 @@
 """Ways to run a dataset that close its iterator themselves."""
 
 import inspect
+import math
 import sys
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,10 +12,13 @@ from aiorun.data.building import then
 from aiorun.data.chunk import MAX_CHUNK
 from aiorun.data.iterator import Iterator, iterate
 from aiorun.data.pipeline import Pipeline
+from aiorun.data.stages.indexed import Counter
 from aiorun.data.stages.map import Map
+from aiorun.data.stages.sequence import Repeat
 from aiorun.data.steps import Step
 from aiorun.errors import InvalidArgumentError, OutOfRangeError
 from aiorun.functions.op import Op
+from aiorun.runtime import current_runtime
 
 
 class BlockingPass:
@@ -38,13 +42,20 @@ class BlockingPass:
 
 
 async def to_list(dataset: Pipeline) -> list[Any]:
+    may_be_endless = any(isinstance(node, Counter | Repeat) for node in dataset.node.walk())
+    # Counting may have to list files.
+    if (
+        may_be_endless
+        and await current_runtime().run_blocking(dataset.node.cardinality) == math.inf
+    ):
+        raise InvalidArgumentError("to_list() of an endless dataset would never end: take(n) first")
     async with iterate(dataset, None, None, MAX_CHUNK) as iterator:
         return [element async for element in iterator]
 
 
 async def reduce(dataset: Pipeline, fn: Callable[[Any, Any], Any], state: Any) -> Any:
     """The fold is the pipeline's last, ordered step, so a blocking `fn` stays off the loop."""
-    step = Step.of(fn, "map", "reduce", dataset.node.depth + 1, Effect.ORDERED)
+    step = Step.of(fn, "fold", "reduce", dataset.node.depth + 1, Effect.ORDERED)
 
     def fold(element: Any) -> Any:
         nonlocal state
@@ -58,7 +69,7 @@ async def reduce(dataset: Pipeline, fn: Callable[[Any, Any], Any], state: Any) -
         nonlocal state
         state = await result
 
-    folding = replace(step, fn=fold, declared=Effect.ORDERED)
+    folding = replace(step, fn=fold, kind="map", declared=Effect.ORDERED)
     folded = type(dataset)(then(dataset.node, Map, steps=(folding,)))
     async with iterate(folded, None, None, MAX_CHUNK) as iterator:
         async for _ in iterator:

@@ -6,11 +6,13 @@ import os
 from collections import abc
 from collections.abc import AsyncIterable, Awaitable, Callable, Coroutine, Hashable, Iterable
 from functools import partial
-from typing import Any, Generic, TypedDict, TypeVar, Unpack, overload
+from typing import Any, Generic, TypeAlias, TypedDict, TypeVar, Unpack, overload
 
-from aiorun.arguments import check_callable, check_count, check_positive
-from aiorun.config import AUTO, Auto, Device, Effect
-from aiorun.data import building, consuming, passes, sources  # noqa: F401 (passes register)
+import numpy as np
+
+from aiorun.arguments import check_callable, check_count
+from aiorun.config import AUTO, Auto, Device
+from aiorun.data import building, consuming, passes, selecting, sources  # noqa: F401 (registers)
 from aiorun.data.building import then
 from aiorun.data.collate import pad, stack
 from aiorun.data.explain import explain
@@ -19,26 +21,19 @@ from aiorun.data.formats.listing import Paths
 from aiorun.data.iterator import Iterator, iterate
 from aiorun.data.pipeline import Pipeline
 from aiorun.data.randomness import Seed
-from aiorun.data.stages.cache import Cache
-from aiorun.data.stages.combine import Mix, Zip
-from aiorun.data.stages.counting import Enumerate, TakeWhile
+from aiorun.data.stages.counting import Enumerate
 from aiorun.data.stages.device import prefetched_to
 from aiorun.data.stages.flatten import Unbatch
-from aiorun.data.stages.groups import Unique, Window, content_key
 from aiorun.data.stages.indexed import Counter, Items
 from aiorun.data.stages.iterated import Iterated
 from aiorun.data.stages.read_ahead import Prefetch
-from aiorun.data.stages.recover import IgnoreErrors
-from aiorun.data.stages.scan import Scan
-from aiorun.data.stages.sequence import Concatenate, Repeat
-from aiorun.data.steps import Step
-from aiorun.errors import InvalidArgumentError
 
 T = TypeVar("T", covariant=True)
 U = TypeVar("U")
 V = TypeVar("V")
 
 Many = Iterable[U] | AsyncIterable[U]
+Rng: TypeAlias = "np.random.Generator"
 
 
 class CallOptions(TypedDict, total=False):
@@ -135,20 +130,16 @@ class Dataset(Pipeline, Generic[T]):
         """Each record's bytes, with checksums verified. `aiorun.parse_example` decodes Examples."""
         return Dataset(files.read_files("read_tfrecord", paths, options))
 
+    @overload
+    @staticmethod
+    def zip(first: "Dataset[U]", second: "Dataset[V]", /) -> "Dataset[tuple[U, V]]": ...
+    @overload
+    @staticmethod
+    def zip(*datasets: Any, **named: "Dataset[Any]") -> "Dataset[Any]": ...
     @staticmethod
     def zip(*datasets: Any, **named: "Dataset[Any]") -> "Dataset[Any]":
         """Tuples of one element from each dataset, or dicts for named ones, up to the shortest."""
-        only = datasets[0] if len(datasets) == 1 else None
-        if isinstance(only, dict):
-            datasets, named = (), only | named
-        elif isinstance(only, tuple | list):
-            datasets = tuple(only)
-        if bool(datasets) == bool(named):
-            raise InvalidArgumentError("zip takes datasets either by position or by name")
-        shape = dict.fromkeys(named) or (None,) * len(datasets)
-        return Dataset(
-            Zip(inputs=building.aligned(_nodes(datasets or named.values())), shape=shape)
-        )
+        return Dataset(selecting.zipped(datasets, named))
 
     @staticmethod
     def mix(
@@ -159,17 +150,7 @@ class Dataset(Pipeline, Generic[T]):
         stop_on_empty: bool = False,
     ) -> "Dataset[U]":
         """Each element comes from a dataset drawn by `weights`. One that ends drops out."""
-        inputs = _nodes(datasets)
-        given = [1] * len(inputs) if weights is None else weights
-        shares = tuple(each and check_positive("a weight", each) for each in given)
-        if len(shares) != len(inputs) or not 0 < sum(shares) < math.inf:
-            raise InvalidArgumentError(
-                f"mix needs a finite weight for each of {len(inputs)} datasets, not all 0: {shares}"
-            )
-        weights = tuple(builtins.map(float, shares))
-        return Dataset(
-            Mix(inputs=inputs, weights=weights, seed=Seed.of(seed), stop_on_empty=stop_on_empty)
-        )
+        return Dataset(building.mixed(datasets, weights, seed, stop_on_empty))
 
     # Functions of each element
 
@@ -223,9 +204,17 @@ class Dataset(Pipeline, Generic[T]):
         """The elements for which `fn`, sync or async, is true. The options are `map`'s."""
         return Dataset(building.mapped(self.node, fn, "filter", "filter", **_call(options)))
 
+    @overload
     def random_map(
-        self, fn: Callable[[T, Any], U], seed: int | None = None, **options: Unpack[MapOptions]
-    ) -> "Dataset[U]":
+        self, fn: Callable[[T, Rng], Awaitable[U]], seed: int | None = ..., **_: Unpack[MapOptions]
+    ) -> "Dataset[U]": ...
+    @overload
+    def random_map(
+        self, fn: Callable[[T, Rng], U], seed: int | None = ..., **_: Unpack[MapOptions]
+    ) -> "Dataset[U]": ...
+    def random_map(
+        self, fn: Callable[[T, Rng], Any], seed: int | None = None, **options: Unpack[MapOptions]
+    ) -> "Dataset[Any]":
         """`fn(element, rng)`, with a NumPy generator fixed by the seed, epoch and position."""
         return Dataset(building.random_mapped(self.node, fn, seed, **_call(options, "ordered")))
 
@@ -253,20 +242,15 @@ class Dataset(Pipeline, Generic[T]):
         self, fn: Callable[[V, T], tuple[V, U] | Awaitable[tuple[V, U]]], initial: V
     ) -> "Dataset[U]":
         """The outputs of `state, output = fn(state, element)`, starting from `initial`."""
-        step = Step.of(fn, "map", "scan", self.node.depth + 1, Effect.ORDERED)
-        return Dataset(then(self.node, Scan, step=step, initial=initial))
+        return Dataset(building.scanned(self.node, fn, initial))
 
     def take_while(self, fn: Callable[[T], object]) -> "Dataset[T]":
         """The elements before the first for which `fn`, sync or async, is false."""
-        pairs = building.mapped(self.node, fn, "pair", "test", check=bool)
-        return Dataset(then(pairs, TakeWhile))
+        return Dataset(building.taken_while(self.node, fn))
 
     def unique(self, key: Callable[[T], object] | None = None) -> "Dataset[T]":
         """The first element with each key, by default its own value. Every key stays in memory."""
-        if key is None:
-            return Dataset(then(building.own_map(self.node, content_key, "key", "pair"), Unique))
-        pairs = building.mapped(self.node, key, "pair", "key", check=content_key)
-        return Dataset(then(pairs, Unique))
+        return Dataset(building.deduplicated(self.node, key))
 
     # Batches and groups
 
@@ -328,10 +312,7 @@ class Dataset(Pipeline, Generic[T]):
         self, size: int, shift: int | None = None, stride: int = 1, drop_remainder: bool = False
     ) -> "Dataset[list[T]]":
         """Lists of `size` elements, `stride` apart. One starts every `shift` (default: `size`)."""
-        size, stride = check_count("size", size), check_count("stride", stride)
-        shift = size if shift is None else check_count("shift", shift)
-        fields = {"shift": shift, "stride": stride, "drop_remainder": drop_remainder}
-        return Dataset(then(self.node, Window, size=size, **fields))
+        return Dataset(building.windowed(self.node, size, shift, stride, drop_remainder))
 
     def group_by_window(
         self, key: Callable[[T], Hashable], size: int, drop_remainder: bool = False
@@ -346,10 +327,11 @@ class Dataset(Pipeline, Generic[T]):
     ) -> "Dataset[T]":
         """The elements in random order: a new one on each pass, unless `reshuffle` is False.
 
-        With no buffer it is a full permutation, which needs random access and no memory. With
-        one, each element is a uniform pick from the next `buffer_size`.
+        With no buffer it is a full permutation, which needs random access and no memory: the
+        functions above are called in the new order. With one, each element is a uniform pick from
+        the next `buffer_size`.
         """
-        return Dataset(building.shuffled(self.node, buffer_size, Seed.of(seed, reshuffle)))
+        return Dataset(selecting.shuffled(self.node, buffer_size, Seed.of(seed, reshuffle)))
 
     def split(self, fractions: abc.Sequence[float], seed: int | None = None) -> "list[Dataset[T]]":
         """Parts that never overlap, in any pass or process.
@@ -357,7 +339,7 @@ class Dataset(Pipeline, Generic[T]):
         With random access their sizes are exact: they are consecutive or, with a seed, drawn at
         random. Otherwise each position draws its part, so the sizes are approximate.
         """
-        return [Dataset(node) for node in building.split(self.node, fractions, seed)]
+        return [Dataset(node) for node in selecting.split(self.node, fractions, seed)]
 
     def shard(self, count: int, index: int, *, even: bool = False) -> "Dataset[T]":
         """One of `count` shares, which together hold each element once.
@@ -366,17 +348,19 @@ class Dataset(Pipeline, Generic[T]):
         out files and parts of files so as not to read the other shares. `even=True` always gives
         every `count`-th element, and drops the last few to equal the sizes.
         """
-        return Dataset(building.sharded(self.node, count, index, even))
+        return Dataset(selecting.sharded(self.node, count, index, even))
 
     def take(self, count: int) -> "Dataset[T]":
         """The first `count` elements, or all for -1."""
         count = check_count("count", count, -1)
-        return Dataset(building.cut(self.node, f"take({count})", stop=None if count < 0 else count))
+        return Dataset(
+            selecting.cut(self.node, f"take({count})", stop=None if count < 0 else count)
+        )
 
     def skip(self, count: int) -> "Dataset[T]":
         """All but the first `count` elements, or none for -1."""
         count = check_count("count", count, -1)
-        return self.take(0) if count < 0 else Dataset(building.skipped(self.node, count))
+        return self.take(0) if count < 0 else Dataset(selecting.skipped(self.node, count))
 
     def enumerate(self, start: int = 0) -> "Dataset[tuple[int, T]]":
         """`(position, element)` pairs. A failed element keeps its position."""
@@ -384,18 +368,11 @@ class Dataset(Pipeline, Generic[T]):
 
     def repeat(self, count: int | None = None) -> "Dataset[T]":
         """`count` passes, each a new epoch, or passes without end for None or -1."""
-        count = None if count is None or count == -1 else check_count("count", count, 0)
-        if self.node.one_shot and count not in (0, 1):
-            raise InvalidArgumentError(
-                "an iterator is used up after one pass, so it cannot be repeated: "
-                "use Dataset.from_generator(fn), or cache() first"
-            )
-        return Dataset(then(self.node, Repeat, count=count))
+        return Dataset(building.repeated(self.node, count))
 
     def concatenate(self, *others: "Dataset[U]") -> "Dataset[T | U]":
         """These elements, and then those of each of the others."""
-        parts = [n.inputs if isinstance(n, Concatenate) else (n,) for n in _nodes((self, *others))]
-        return Dataset(Concatenate(inputs=sum(parts, ())))
+        return Dataset(building.concatenated((self, *others)))
 
     # Running ahead, keeping and recovering
 
@@ -416,21 +393,11 @@ class Dataset(Pipeline, Generic[T]):
         It is kept in memory, or in the file at `path`. That is made again when the steps, their
         source or `key` change. Change the key when anything that the functions call does.
         """
-        if path is None:
-            if key is not None:
-                raise InvalidArgumentError("key= is for a cache on disk: give a path too")
-            return Dataset(then(self.node, Cache))
-        from aiorun.data.cache_file import CacheFile
-
-        return Dataset(then(self.node, Cache, store=CacheFile(path, key)))
+        return Dataset(building.cached(self.node, path, key))
 
     def ignore_errors(self, *types: type[Exception], limit: int | None = None) -> "Dataset[T]":
         """Skip the elements that failed with one of `types` (default: any), up to `limit`."""
-        types = tuple(each for given in types for each in _as_tuple(given)) or (Exception,)
-        if not all(isinstance(each, type) and issubclass(each, Exception) for each in types):
-            raise TypeError(f"ignore_errors takes exception classes, such as ValueError: {types}")
-        limit = None if limit is None else check_count("limit", limit, 0)
-        return Dataset(then(self.node, IgnoreErrors, types=types, limit=limit))
+        return Dataset(building.ignoring(self.node, types, limit))
 
     def apply(self, fn: "Callable[[Dataset[T]], Dataset[U]]") -> "Dataset[U]":
         """`fn(self)`, to chain a transformation of your own."""
@@ -454,7 +421,7 @@ class Dataset(Pipeline, Generic[T]):
         return consuming.BlockingPass(iterate(self, None, None, one_thread=True))
 
     async def to_list(self) -> list[T]:
-        """Return all the elements."""
+        """Return all the elements. An endless dataset is refused."""
         return await consuming.to_list(self)
 
     async def reduce(self, fn: Callable[[V, T], V | Awaitable[V]], initial: V) -> V:
@@ -491,23 +458,8 @@ class Dataset(Pipeline, Generic[T]):
         return f"<Dataset {' → '.join(node.describe() for node in self.node.walk())}>"
 
 
-def _nodes(datasets: Iterable[Any]) -> tuple[Any, ...]:
-    if isinstance(datasets, Dataset):
-        raise TypeError("pass the datasets in a list: [first, second]")
-    for each in (datasets := list(datasets)):
-        if not isinstance(each, Dataset):
-            raise TypeError(
-                f"expected a Dataset, not {type(each).__name__}: Dataset.from_iterable makes one"
-            )
-    return tuple(each.node for each in datasets)
-
-
 def _call(options: Any, *also: str) -> Any:
     known = (*CallOptions.__annotations__, *also)
     if unknown := options.keys() - known:
         raise TypeError(f"there is no option {min(unknown)!r}: choose from {', '.join(known)}")
     return options
-
-
-def _as_tuple(value: Any) -> tuple[Any, ...]:
-    return value if isinstance(value, tuple) else (value,)

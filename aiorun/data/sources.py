@@ -1,6 +1,7 @@
 """Makes the first step of a pipeline from what the user has."""
 
 import asyncio
+import contextlib
 import queue
 from collections import deque
 from collections.abc import (
@@ -72,9 +73,9 @@ def from_arrays(arrays: Any) -> Node:
     def as_column(leaf: Any) -> Any:
         if isinstance(leaf, np.memmap):
             return np.asarray(leaf)
-        if isinstance(leaf, list) and all(isinstance(x, int | float | list) for x in leaf[:1]):
-            return np.asarray(leaf)
-        if not isinstance(leaf, list) and not getattr(leaf, "ndim", 0):
+        if isinstance(leaf, list):
+            return _as_numbers(leaf)
+        if not getattr(leaf, "ndim", 0):
             raise InvalidArgumentError(
                 f"from_arrays takes arrays of one axis or more, or tuples and dicts of them, "
                 f"not {type(leaf).__name__}"
@@ -86,6 +87,15 @@ def from_arrays(arrays: Any) -> Node:
     if len(set(lengths)) != 1:
         raise InvalidArgumentError(f"from_arrays needs arrays of one length, not {lengths}")
     return Items(data=unstack(columns), name="from_arrays")
+
+
+def _as_numbers(items: list[Any]) -> Any:
+    """Return a list of numbers, or of equal lists of them, as an array. Others stay as they are."""
+    if all(isinstance(first, int | float | list) for first in items[:1]):
+        with contextlib.suppress(ValueError):  # it is ragged
+            if (array := np.asarray(items)).dtype.kind in "biufc":
+                return array
+    return items
 
 
 def list_files(patterns: Paths, storage_options: Mapping[str, Any] | None) -> Node:

@@ -14,7 +14,8 @@ from aiorun.graph.purity import Proof, all_immutable, all_plain, bind, prove
 
 # What becomes of `fn(element)`: "map" passes it on, "filter" decides by it, "pair" passes on
 # (element, result), and "random" is a map over (stream, element) pairs that adds a generator.
-Kind = Literal["map", "filter", "pair", "random"]
+# A "fold" is the `fn(state, element)` of a scan or a reduce.
+Kind = Literal["map", "filter", "pair", "random", "fold"]
 
 _IDENTITY = (lambda x: x).__code__.co_code
 
@@ -44,7 +45,9 @@ class Step:
         label = f"{verb}({name_of(fn)})"
         if isinstance(fn, Op):
             declared = max(declared, fn.effect)
-            fn = fn.run if fn.has_policy else fn.kernel
+            # A map places an op's kernel itself. A fold leaves that to the op.
+            places_itself = kind == "fold" and fn.on != "auto"
+            fn = fn.run if fn.has_policy or places_itself else fn.kernel
         is_async = any(map(inspect.iscoroutinefunction, (fn, type(fn).__call__)))
         return Step(fn, kind, label, user_line(), depth, declared, is_async, **more)
 
@@ -52,8 +55,8 @@ class Step:
         if self.ours or self.is_async:
             return self
         fn = self.written or self.fn
-        random = self.kind == "random"
-        proof = prove(fn, rng=random, arguments=1 + random)
+        arguments = 2 if self.kind in ("random", "fold") else 1
+        proof = prove(fn, rng=self.kind == "random", arguments=arguments)
         fixed = proof.pure and not proof.reads_mutable
         return replace(self, fn=bind(fn) if fixed else fn, written=fn, proof=proof)
 

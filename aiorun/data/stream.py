@@ -21,6 +21,7 @@ from aiorun.data.run import Context, Run
 from aiorun.data.scope import Scope
 from aiorun.data.signal import Signal
 from aiorun.data.stages.base import Node, Stage
+from aiorun.data.stages.indexed import RandomAccess
 from aiorun.data.teardown import Teardown
 from aiorun.data.tracer import Tracer
 from aiorun.errors import FailedPreconditionError
@@ -178,6 +179,9 @@ class Stream:
         await move_to(THREAD)
         node = reseeded(self.pipeline.node, self.start.seeds)
         pipeline = type(self.pipeline)(node).bound()
+        for each in node.walk():
+            if isinstance(each, RandomAccess):
+                each.cardinality()  # files are listed here, and not when a stage opens on the loop
         if self._restored:
             node.load_objects(self.start.objects)
         await move_to(DRIVER)

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import os
 import sqlite3
 import threading
 
@@ -11,7 +12,7 @@ import pytest
 
 import aiorun
 from aiorun import Dataset
-from tests.data.helpers import Failed, outcomes, read
+from tests.data.helpers import Failed, assert_resumes, outcomes, read
 
 
 async def settle():
@@ -341,3 +342,100 @@ async def test_an_endless_dataset_that_is_always_ready_lets_other_tasks_run():
     async for _ in Dataset.counter():
         if other.done():
             break
+
+
+def reciprocal(x):
+    return 1 // x
+
+
+@pytest.mark.parametrize(
+    "above",
+    [
+        Dataset.range(1).map(reciprocal).concatenate(Dataset.range(1)),
+        Dataset.zip(Dataset.range(1).map(reciprocal), Dataset.range(1)),
+        Dataset.range(1).flat_map(lambda _: Dataset.range(1).map(int).map(int).map(reciprocal)),
+    ],
+    ids=repr,
+)
+async def test_on_error_leaves_the_failures_of_other_branches_alone(above):
+    with pytest.raises(ZeroDivisionError):
+        await above.map(str, on_error=lambda element, error: None).to_list()
+
+
+async def test_a_function_sees_what_its_error_handler_changed():
+    known = {}
+    found = Dataset.range(500).map(
+        lambda x: known[x // 100], on_error=lambda x, error: known.update({x // 100: x})
+    )
+    assert await found.to_list() == [x // 100 * 100 for x in range(500) if x % 100]
+
+
+async def test_a_pure_scan_runs_many_elements_in_a_hop_and_can_be_saved_after_each():
+    def totals():
+        return Dataset.range(40).scan(lambda total, x: (total + x, total + 0 // (x - 9)), 0)
+
+    async with totals().iterator() as iterator:
+        assert await iterator.get_next() == 0
+        assert next(iterator) == 0  # which is refused on the loop, unless the element is ready
+    assert (await assert_resumes(totals))[-1] == sum(range(39)) - 9
+
+
+async def test_a_scan_runs_only_when_asked_if_anyone_could_tell():
+    log = []
+    step = logged(log, "step")
+    async with Dataset.range(9).scan(lambda n, x: (n, step(x)), 0).iterator() as iterator:
+        await iterator.get_next()
+        await settle()
+        assert log == [("step", 0)]
+    rows = [[], []]
+    filled = Dataset.from_iterable(rows).scan(lambda n, row: (n, row.append(n)), 0)
+    await filled.take(1).to_list()
+    assert rows == [[0], []]
+    async for shared in Dataset.range(3).scan(lambda old, x: (new := [*old, x], new), ()):
+        shared.append("seen")
+    assert shared == [0, "seen", 1, "seen", 2, "seen"]
+
+
+async def test_scan_and_reduce_run_an_op_where_it_asks():
+    @aiorun.op(on="loop")
+    def where(state, x):
+        return threading.get_ident(), threading.get_ident()
+
+    here = threading.get_ident()
+    assert await Dataset.range(1).scan(where, None).to_list() == [here]
+    assert await Dataset.range(1).reduce(where, None) == (here, here)
+
+
+async def test_files_are_listed_off_the_loop(tmp_path, monkeypatch):
+    (tmp_path / "a").touch()
+    names = Dataset.list_files(tmp_path).map(str).repeat(2)
+    threads, scandir = set(), os.scandir
+    monkeypatch.setattr(os, "scandir", lambda at: threads.add(threading.get_ident()) or scandir(at))
+    assert len([name async for name in names]) == 2
+    assert threads
+    assert threading.get_ident() not in threads
+
+
+class CountsItsJourneys:
+    def __init__(self):
+        self.pickled = 0
+
+    def __reduce__(self):
+        self.pickled += 1
+        return int, ()
+
+
+async def test_interleave_sends_its_function_to_the_processes_once():
+    captured = CountsItsJourneys()
+    pair = aiorun.op(on="process")(lambda x: [x, captured])
+    async with aiorun.Runtime(processes=1):
+        assert len(await Dataset.range(6).interleave(pair).to_list()) == 12
+    assert captured.pickled == 1
+
+
+async def test_a_flat_map_with_an_error_handler_resumes_inside_a_dataset():
+    def make():
+        numbers = Dataset.range(3).map(logged([], "ordered"))
+        return numbers.flat_map(lambda x: Dataset.range(2 // x), on_error=lambda x, error: None)
+
+    assert await assert_resumes(make) == [0, 1, 0]

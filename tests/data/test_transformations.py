@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from aiorun import Dataset, InvalidArgumentError, OutOfRangeError
-from tests.data.helpers import Failed, outcomes, plain
+from tests.data.helpers import Failed, assert_resumes, outcomes, plain
 
 Point = collections.namedtuple("Point", "x name")
 ten = Dataset.range(10)
@@ -251,6 +251,74 @@ def test_cardinality(dataset, size):
     else:
         with pytest.raises(TypeError, match=r"unknown|infinite"):
             len(dataset)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: ten.take(0).concatenate(ten, Dataset.from_arrays(np.arange(20, 25)).skip(1)),
+        lambda: ten.map(str).enumerate(5).map(list),
+        lambda: ten.map(lambda x: 60 // (x % 7), on_error=lambda x, error: None).map(str),
+        lambda: ten.map(lambda x: 60 // (x % 7)).ignore_errors(),
+    ],
+)
+async def test_a_full_shuffle_follows_concatenate_enumerate_and_dropped_errors(make):
+    plain_order = await outcomes(make())
+    shuffled = await assert_resumes(lambda: make().shuffle(seed=0), every=4)
+    assert shuffled != plain_order
+    assert sorted(shuffled) == sorted(plain_order)
+
+
+@pytest.mark.parametrize("endless", [Dataset.counter().map(str), unknown.repeat()], ids=repr)
+async def test_an_endless_dataset_is_not_put_in_a_list(endless):
+    with pytest.raises(InvalidArgumentError, match=r"take\(n\)"):
+        await endless.to_list()
+    assert len(await endless.take(3).to_list()) == 3
+
+
+@pytest.mark.parametrize("items", [[1, "a"], [[1], [1, 2]], [["a"], ["b"]]])
+def test_from_arrays_converts_only_lists_that_are_arrays_of_numbers(items):
+    assert [(type(x), x) for x in Dataset.from_arrays(items)] == [(type(x), x) for x in items]
+
+
+def test_from_arrays_does_not_take_a_data_frames_names_for_its_rows():
+    class Frame(collections.UserList):
+        ndim, columns = 2, ("a",)
+
+    with pytest.raises(InvalidArgumentError, match="to_numpy"):
+        Dataset.from_arrays(Frame("a"))
+
+
+def test_a_dtypes_byte_order_does_not_depend_on_chunks():
+    rows = Dataset.from_arrays(np.zeros((40, 2), ">i4"))
+    assert {batch.dtype for batch in rows.batch(3)} == {np.dtype("i4")}
+    arrays = Dataset.from_iterable([np.zeros((2, 2), ">i4")] * 40)
+    assert {row.dtype.str for row in arrays.unbatch()} == {">i4"}
+
+
+def test_flat_map_gives_the_rows_of_arrays():
+    rows = ten.flat_map(lambda x: np.full((x % 3, 1 + x // 5), x))
+    assert plain(list(rows)) == [[x] * (1 + x // 5) for x in range(10) for _ in range(x % 3)]
+
+
+def test_unique_compares_sets_and_arrays_of_objects_by_content():
+    items = [{1}, {1}, np.array([[1], None], object), np.array([[1], None], object)]
+    assert len(list(Dataset.from_iterable(items).unique())) == 2
+
+
+def test_tensors_are_padded_and_compared_by_content():
+    torch = pytest.importorskip("torch")
+    tensors = Dataset.from_iterable([torch.ones(n, dtype=torch.bfloat16) for n in (1, 2, 1)])
+    (batch,) = tensors.unique().padded_batch(3, padding_values=-1)
+    assert (batch.dtype, batch.tolist()) == (torch.bfloat16, [[1, -1], [1, 1]])
+    with pytest.raises(TypeError, match="item"):
+        list(tensors.group_by_window(torch.sum, 2))
+
+
+@pytest.mark.parametrize(("item", "values"), [({"ids": [1]}, {"id": 9}), (([1], [1]), (9,))])
+def test_padding_options_must_follow_the_elements(item, values):
+    with pytest.raises(InvalidArgumentError, match="does not match"):
+        list(Dataset.from_iterable([item]).padded_batch(1, padding_values=values))
 
 
 async def fetch(x):

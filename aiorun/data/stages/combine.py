@@ -12,7 +12,7 @@ from aiorun.data.columns import Columns, rebuild
 from aiorun.data.randomness import Seed, Uniform
 from aiorun.data.run import Context
 from aiorun.data.stages.base import Cardinality, Node, Stage, is_count, is_list, is_tuple
-from aiorun.data.stages.counting import sliced
+from aiorun.data.stages.indexed import sliced
 from aiorun.errors import add_note
 
 _STEP = 256  # elements mixed in one go

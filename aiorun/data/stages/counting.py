@@ -8,7 +8,8 @@ from aiorun.data.chunk import MAX_CHUNK, Chunk, State
 from aiorun.data.randomness import Seed, Uniform
 from aiorun.data.run import Context
 from aiorun.data.stages.base import Cardinality, Node, Stage, count_of, is_count
-from aiorun.data.stages.indexed import RandomAccess, Sliced
+from aiorun.data.stages.combine import Zip
+from aiorun.data.stages.indexed import Positions, sliced
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -48,11 +49,6 @@ class Slice(Node):
 
     def reindexed(self, reorder: Callable[[Node], Node]) -> Node | None:
         return self.input.reindexed(lambda source: reorder(sliced(source, self.choose, self.label)))
-
-
-def sliced(source: Node, choose: Callable[[range], range], label: str) -> Node:
-    assert isinstance(source, RandomAccess)
-    return Sliced(inputs=(source,), choose=choose, label=label)
 
 
 class Counting(Stage):
@@ -156,7 +152,10 @@ class Enumerate(Node):
         return self.input.replayable
 
     def reindexed(self, reorder: Callable[[Node], Node]) -> Node | None:
-        return None if self.seed is None else self.with_input(self.input.reindexed(reorder))
+        if self.seed is not None:
+            return self.with_input(self.input.reindexed(reorder))
+        positions = Positions(data=range(self.first, self.first + (1 << 62)))
+        return Zip(inputs=(positions, self.input), shape=(None, None)).reindexed(reorder)
 
 
 class EnumerateStage(Counting):

@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from aiorun.data import columns
 from aiorun.data.checkpoint import are_seeds_of, reseeded, unseeded_values
 from aiorun.data.chunk import MAX_CHUNK, Chunk, Position, State
@@ -15,6 +17,7 @@ from aiorun.data.run import Context
 from aiorun.data.stages.base import Node, Stage, is_count, is_list
 from aiorun.data.stages.indexed import Items
 from aiorun.data.stages.map import Map
+from aiorun.data.stages.recover import OnError
 from aiorun.errors import DataLossError
 
 _STEP = 512  # inputs looked at in one go
@@ -122,14 +125,14 @@ class FlatMap(Node):
 
     def over(self, element: Any) -> "FlatMap":
         """Return this step, with its map, applied to one element."""
-        pairs = self.input
+        pairs = self.input.input if isinstance(self.input, OnError) else self.input
         assert isinstance(pairs, Map)
         alone = replace(pairs, inputs=(Items(data=[element], line=self.line),), concurrency=None)
         return replace(self, inputs=(alone,))
 
 
 class FlatMapStage(UnbatchStage):
-    """A result that is not a list runs as a pipeline, which a restore has the function remake."""
+    """A result other than a list or array runs as a pipeline, which a restore makes again."""
 
     node: FlatMap
 
@@ -140,10 +143,14 @@ class FlatMapStage(UnbatchStage):
         self._can_reread = node.input.input.replayable
 
     def is_plain_run(self, item: Any) -> bool:
-        return type(item[1]) in (list, tuple, range)
+        kind = type(item[1])
+        return kind in (list, tuple, range) or (kind is np.ndarray and item[1].ndim > 0)
 
     def elements_of(self, item: Any) -> Sequence[Any] | None:
-        return item[1] if self.is_plain_run(item) else None
+        if not self.is_plain_run(item):
+            return None
+        run: Sequence[Any] = item[1]
+        return columns.Columns(run, len(run), borrowed=True) if type(item[1]) is np.ndarray else run
 
     async def produce(self, need: int) -> None:
         if "element" in self._saved:

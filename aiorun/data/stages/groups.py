@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from aiorun.data.chunk import State
+from aiorun.data.collate import is_tensor
 from aiorun.data.run import Context
 from aiorun.data.stages.base import Cardinality, Node, Stage, count_of, is_count, is_tuple
 from aiorun.data.stages.holding import Held, Regrouping, saved_holding
@@ -175,8 +176,13 @@ def _first(keys: dict[Any, None], count: int) -> dict[Any, None]:
 
 def content_key(value: Any) -> Hashable:
     """Return a key that is equal for equal arrays, lists and dicts, which Python cannot hash."""
+    if is_tensor(value):
+        return ("tensor", str(value.dtype), tuple(value.shape), *value.flatten().tolist())
     if isinstance(value, np.ndarray):
-        return ("array", value.dtype.str, value.shape, value.tobytes())
+        content = content_key(value.tolist()) if value.dtype.hasobject else value.tobytes()
+        return ("array", value.dtype.str, value.shape, content)
+    if isinstance(value, set):
+        return frozenset(value)
     if isinstance(value, list | tuple):
         return ("list" if isinstance(value, list) else "tuple", *map(content_key, value))
     if isinstance(value, dict):
@@ -185,6 +191,8 @@ def content_key(value: Any) -> Hashable:
 
 
 def checked_key(key: Any) -> Hashable:
+    if is_tensor(key):  # it hashes by identity, so equal ones would never meet
+        raise TypeError("a tensor cannot be a key: return its item()")
     try:
         hash(key)
     except TypeError:

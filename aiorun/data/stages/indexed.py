@@ -100,6 +100,13 @@ class Items(RandomAccess):
         return _pick(self.data, indices)
 
 
+class Positions(Items):
+    """More numbers than any input has elements, to be zipped with one."""
+
+    def describe(self) -> str:
+        return f"enumerate({self.data[0]})"
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Counter(Node):
     first: int
@@ -207,6 +214,36 @@ class Sliced(RandomAccess):
         if isinstance(indices, range):
             return self.inputs[0].read(chosen[indices.start : indices.stop : indices.step], epoch)
         return self.inputs[0].read(chosen.start + indices * chosen.step, epoch)
+
+
+def sliced(source: Node, choose: Callable[[range], range], label: str) -> Node:
+    assert isinstance(source, RandomAccess)
+    return Sliced(inputs=(source,), choose=choose, label=label)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Joined(RandomAccess):
+    """The elements of each input, one input after another."""
+
+    inputs: tuple[RandomAccess, ...]
+
+    def describe(self) -> str:
+        return f"concatenate({len(self.inputs)} datasets)"
+
+    @property
+    def length(self) -> int:
+        return sum(part.length for part in self.inputs)
+
+    def read(self, indices: Indices, epoch: int) -> Sequence[Any]:
+        wanted, start = _as_array(indices), 0
+        items: list[Any] = [None] * len(wanted)
+        for part in self.inputs:
+            places = np.flatnonzero((start <= wanted) & (wanted < start + part.length))
+            found = part.read(wanted[places] - start, epoch)
+            for place, item in zip(places.tolist(), found, strict=True):
+                items[place] = item
+            start += part.length
+        return items
 
 
 def _as_array(indices: Indices) -> np.ndarray:

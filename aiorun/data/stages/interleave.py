@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from aiorun.data.chunk import Chunk, Position, State
 from aiorun.data.run import Context
+from aiorun.data.runner import Runner
 from aiorun.data.stages.base import Node, Stage, is_count, is_tuple
 from aiorun.data.stages.flatten import FlatMap
 from aiorun.data.stages.holding import Held, Holder, Moment, saved_holding
@@ -73,6 +74,7 @@ class InterleaveStage(Stage):
         self._positions: dict[int, tuple[int, Position]] = {}  # by ordinal: the slot, and how far
         self._turns = asyncio.Semaphore(node.concurrency) if node.concurrency else None
         self._input_ended = False
+        self._runner: Runner | None = None
 
     async def produce(self, need: int) -> None:
         if self._holder.must_restore:
@@ -101,9 +103,13 @@ class InterleaveStage(Stage):
     async def _start(self, entry: Held, state: State) -> Strand:
         context = self.context.child(inner=True, meters={})
         node: Node = self.node.each.over(entry.value)
+        # One runner serves every strand, so that the function is sent to a process only once.
+        meter = context.meter(node.input)
+        meter.runner = self._runner
         if self._turns is not None:
             node = Prefetch(inputs=(node,), depth=node.depth, line=self.node.line)
         stage = node.start(context, state)
+        self._runner = meter.runner
         if isinstance(stage, PrefetchStage):
             stage.turns = self._turns
             await stage.start()

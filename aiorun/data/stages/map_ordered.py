@@ -119,7 +119,7 @@ class MapStage(ReadAhead):
             failure = Failure(
                 noted(error, step.label, position + index, step.line),
                 element[1] if step.kind == "random" else element,
-                step.depth,
+                step.origin,
             )
             chunks.append(failed(failure, chunk.position(index + 1)))
             done = before

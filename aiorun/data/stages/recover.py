@@ -9,6 +9,8 @@ from aiorun.data.chunk import Chunk, State, failed
 from aiorun.data.places import LOOP, THREAD, move_to, on_loop
 from aiorun.data.run import Context
 from aiorun.data.stages.base import Node, Stage, check_own, is_count
+from aiorun.data.stages.map import Map
+from aiorun.data.steps import Origin
 from aiorun.errors import add_note
 
 
@@ -17,6 +19,7 @@ class OnError(Node):
     """Tells `handler` of each element that failed in the map just above, and skips it."""
 
     handler: Callable[[Any, Exception], Any]
+    origin: Origin  # of that map's step
 
     def describe(self) -> str:
         return "on_error"
@@ -31,12 +34,15 @@ class OnErrorStage(Stage):
     def __init__(self, node: OnError, context: Context, state: State) -> None:
         super().__init__(node, context, state)
         self._input = node.input.start(context, state)
+        # Such a map goes on past an error, and the handler may change what it reads.
+        above = node.input
+        self._alternates = isinstance(above, Map) and above.pure and not above.may_run_ahead
 
     async def produce(self, need: int) -> None:
-        if (chunk := await self._input.pull(need=need)) is None:
+        if (chunk := await self._input.pull(need=1 if self._alternates else need)) is None:
             return self.end()
         failure, handler = chunk.items[0] if chunk.failed else None, self.node.handler
-        if failure is None or failure.depth != self.node.depth - 1:
+        if failure is None or failure.origin is not self.node.origin:
             return self.emit(chunk)
         self.meter.errors += 1
         await self.context.run.asked()

@@ -1,12 +1,14 @@
 """Stages that run whole pipelines one after another."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from aiorun.data.chunk import Chunk, State
 from aiorun.data.run import Context
 from aiorun.data.stages.base import Cardinality, Node, Stage, is_count, is_list, is_tuple
+from aiorun.data.stages.indexed import Joined, RandomAccess
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -64,6 +66,10 @@ class Concatenate(Node):
     @property
     def replayable(self) -> bool:
         return all(node.replayable for node in self.inputs)
+
+    def reindexed(self, reorder: Callable[[Node], Node]) -> Node | None:
+        parts = tuple(node for node in self.inputs if isinstance(node, RandomAccess))
+        return reorder(Joined(inputs=parts)) if parts == self.inputs else None
 
 
 class InTurn(Stage):

@@ -209,7 +209,10 @@ MODULES: dict[str, dict[str, Rule]] = {
 }
 
 # With object arrays, these ufuncs return one of their operands' elements.
-_PICKING_UFUNCS = {"maximum", "minimum", "fmax", "fmin", "logical_and", "logical_or"}
+_PICKING_UFUNCS = {
+    **dict.fromkeys(["maximum", "minimum", "fmax", "fmin"], Gives.GREATER),
+    **dict.fromkeys(["logical_and", "logical_or"], Gives.PICK),
+}
 _CALLABLE_TYPES = (BuiltinFunctionType, np.ufunc, type(np.sum), type, type(np.dtype))
 
 # Each entry holds its object, so that no other can take its id.
@@ -245,8 +248,7 @@ def _read_module(module_name: str) -> None:
 
 def _family_rule(module_name: str, member: object) -> Rule | None:
     if module_name == "numpy" and type(member) is np.ufunc:
-        gives = Gives.PICK if member.__name__ in _PICKING_UFUNCS else Gives.ARRAY
-        return Rule(gives, limit=member.nin)
+        return Rule(_PICKING_UFUNCS.get(member.__name__, Gives.ARRAY), limit=member.nin)
     if module_name == "ast" and issubclass(type(member), type):
         return _MENTION if ast.AST in member.__mro__ else None  # type: ignore[attr-defined]
     return None

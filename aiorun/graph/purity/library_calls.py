@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 
 from aiorun.graph.purity.heap import (
+    ARGUMENT,
     ATOM,
     NOTHING,
     Box,
@@ -153,6 +154,10 @@ def _result(heap: Heap, site: Hashable, rule: Rule, operands: Arguments, returne
             return ATOM
         gives = Gives.NEW if gives is Gives.ATOM else gives
 
+    if gives is Gives.GREATER:
+        # Only a mapping among plain data could come back itself, and none compares with an atom.
+        pair = {operands.at(0), operands.at(1)}
+        gives = Gives.ARRAY if pair == {frozenset({ARGUMENT}), ATOM} else Gives.PICK
     if gives in (Gives.ARRAY, Gives.ANY, Gives.PICK):
         everything = frozenset(thing for thing in everything if not _is_numeric_dtype(thing))
 

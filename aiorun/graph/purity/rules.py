@@ -15,6 +15,7 @@ class Gives(Enum):
     CLONE = auto()  # is a shallow copy of the first
     ANY = auto()  # may be one of them, a part of one, or a view
     PICK = auto()  # as ANY, except that a numeric array gives a new value
+    GREATER = auto()  # as PICK, by comparing the two
     ITEM = auto()  # is one of them, or an item of one
     NEXT = auto()  # is an item of the first, or the default that comes second
     FOLD = auto()  # is computed from the items of the first, or is the start that comes second

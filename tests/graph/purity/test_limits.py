@@ -91,6 +91,7 @@ MUTATING = [
     (lambda r: [value.pop() for value in r.values() if isinstance(value, list)], RECORD),
     (lambda r: operator.itemgetter("tags")(r).reverse(), RECORD),
     (lambda r: np.max(r).clear(), RECORD),
+    (lambda r: np.logical_or(r, 0).clear(), RECORD),
     (lambda x: sorted(x)[0].append(1), [[0]]),
     (lambda x: sum(x, [])[0].append(1), [[[0]]]),  # noqa: RUF017
     (lambda x: fill(x, 1), []),
@@ -142,6 +143,17 @@ def test_changing_an_argument_is_noticed(fn, argument):
     proof = prove(fn)
     assert proof.pure, proof.reason
     assert proof.mutates
+
+
+def test_the_greater_of_an_argument_and_a_number_is_new():
+    def scaled_relu(x):
+        y = np.maximum(x, 0)
+        y /= 2
+        return y
+
+    assert prove(scaled_relu).pure
+    assert not prove(scaled_relu).mutates
+    assert prove(lambda counter: np.maximum(counter, counter).clear()).mutates
 
 
 @pytest.mark.parametrize(("fn", "name"), READS_MUTABLE)
