@@ -56,8 +56,10 @@ async def build_index(files, skipped):
         skipped.append((element if isinstance(element, str) else element[0], error))
         progress.update()
 
+    # Neither function can be proven pure: one reads files, and the other changes the warning
+    # filters, which is also why it must not share a process with other threads.
     batches = (
-        files.map(read, concurrency=4, on_error=skip)
+        files.map(read, concurrency=aiorun.AUTO, on_error=skip)
         .map(featurize, on="process", pure=True, on_error=skip)
         .batch(64)
     )

@@ -56,7 +56,8 @@ def mapped(
         raise InvalidArgumentError(
             f"{fn.name} has limits or retries, so write {fn_on} on it instead"
         )
-    step = Step.of(fn, kind, verb, node.depth + 1, declared, check=check)
+    watched = on_error is not None
+    step = Step.of(fn, kind, verb, node.depth + 1, declared, check=check, watched=watched)
     if isinstance(fn, Op) and on == "auto":
         on = fn.on
     if step.is_async and on not in ("auto", "loop") and not isinstance(fn, Op):

@@ -64,6 +64,9 @@ def _can_fuse(first: Map, second: Map) -> bool:
     # To restore a state, the stage below a "pair" step may have to run it alone.
     if any(step.is_async or step.kind == "pair" for step in steps):
         return False
+    # A failure carries the stage's input, so a handler's function must come first.
+    if second.steps[0].watched:
+        return False
     # Only a stage's input is checked against the proofs, so each must cover what the next gets.
     if any(step.proven and step.proof and step.proof.mutates for step in second.steps):
         return False

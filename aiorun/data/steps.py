@@ -34,6 +34,7 @@ class Step:
     declared: Effect = Effect.ORDERED
     is_async: bool = False
     check: Callable[[Any], Any] | None = None  # our own, applied to each result
+    watched: bool = False  # an `on_error` is told of the elements for which it fails
     ours: bool = False  # `fn` is aiorun's own, and pure for any argument
     written: Callable[..., Any] | None = None  # `fn` before it was bound
     proof: Proof | None = None

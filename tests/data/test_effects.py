@@ -362,6 +362,13 @@ async def test_on_error_leaves_the_failures_of_other_branches_alone(above):
         await above.map(str, on_error=lambda element, error: None).to_list()
 
 
+async def test_on_error_is_given_the_element_that_its_own_function_was():
+    told = []
+    shifted = Dataset.range(3).map(lambda x: x - 2)
+    assert await shifted.map(reciprocal, on_error=lambda x, _: told.append(x)).to_list() == [-1, -1]
+    assert told == [0]
+
+
 async def test_a_function_sees_what_its_error_handler_changed():
     known = {}
     found = Dataset.range(500).map(

@@ -275,8 +275,8 @@ async def test_saving_beside_a_busy_consumer_gives_true_positions():
                 assert total == sum(range(x))
 
 
-@pytest.mark.parametrize("ahead", [0, 1])
-async def test_a_scan_that_was_cut_short_is_saved_only_if_it_kept_copies(ahead):
+@pytest.mark.parametrize(("ahead", "kind"), [(0, list), (1, list), (0, tuple)])
+async def test_a_scan_that_was_cut_short_is_saved_only_if_it_kept_copies(ahead, kind):
     stuck = asyncio.Event()
 
     async def stall(x):
@@ -285,14 +285,14 @@ async def test_a_scan_that_was_cut_short_is_saved_only_if_it_kept_copies(ahead):
             await asyncio.Event().wait()
         return x
 
-    sums = Dataset.range(1, 4).scan(lambda total, x: (total + x, total + x), 0)
+    sums = Dataset.range(1, 4).scan(lambda seen, x: (kind([*seen, x]), sum(seen) + x), kind())
     dataset = sums.prefetch(ahead).map(stall)
     async with dataset.iterator() as it:
         await it.get_next()
         call = asyncio.create_task(it.get_next())
         await stuck.wait()
         call.cancel()
-    if ahead:
+    if ahead or kind is tuple:  # an immutable state needs no copy
         assert await outcomes(dataset, state=await it.save()) == [3, 6]
     else:
         with pytest.raises(FailedPreconditionError, match=r"prefetch\(1\)"):
