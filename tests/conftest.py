@@ -3,11 +3,14 @@
 A module whose tests should share warm pools says so once, and is checked after its last test:
 
     pytestmark = pytest.mark.usefixtures("shared_runtime")
+
+`--uvloop` and `--asyncio-debug` apply to every loop in this process, aiorun's own included.
 """
 
 import asyncio
 import contextlib
 import gc
+import importlib
 import os
 import threading
 import time
@@ -20,6 +23,25 @@ import pytest_asyncio
 from aiorun.runtime import close_default_runtime, current_runtime
 
 SECONDS_TO_SETTLE = 3
+
+
+def pytest_addoption(parser):
+    parser.addoption("--uvloop", action="store_true", help="run every event loop on uvloop")
+
+
+def pytest_configure(config):
+    on_uvloop, debug = config.getoption("uvloop"), config.getoption("asyncio_debug")
+    if not (on_uvloop or debug):
+        return
+    new_loop = importlib.import_module("uvloop" if on_uvloop else "asyncio").new_event_loop
+
+    def new_event_loop():
+        loop = new_loop()
+        loop.set_debug(bool(debug))
+        return loop
+
+    # Loop policies, which did this, are deprecated.
+    asyncio.new_event_loop = asyncio.events.new_event_loop = new_event_loop
 
 
 def threads():
