@@ -15,7 +15,7 @@ _SHARE_OF_THREADS = 0.8  # of the runtime's blocking threads: the other stages n
 
 # Seconds of work in a chunk. One that holds the GIL keeps the loop waiting for that long.
 _CHUNK_SECONDS = 0.002
-_GIL_FREE_CHUNK_SECONDS = 0.01
+_GIL_FREE_CHUNK_SECONDS = 0.02
 _POOL_CHUNK_SECONDS = {"process": 0.025, "cluster": 0.2}
 _LONGEST_TRIAL = 0.1  # for a chunk that is stretched to see whether it can be vectorised
 
