@@ -61,11 +61,13 @@ class Kernel:
     """Runs steps on a chunk. It is what travels to a worker process.
 
     Attributes:
+        proven: Whether the steps are proven pure for the items, and so return no coroutine.
         refusal: Why a step that might have been vectorised last was not.
     """
 
     def __init__(self, steps: "Sequence[Step]", vectorize: bool, packs: bool) -> None:
         self.__name__ = ", ".join(step.label for step in steps)
+        self.proven = all(step.proven for step in steps)
         self.refusal: str | None = None
         self._steps = [
             (step.kind, _caller(step), bool if step.kind == "filter" else step.check, step.is_async)
@@ -116,7 +118,7 @@ class Kernel:
             results = self._try_whole(index, items) if self._vectorize and not careful else None
             if results is None:
                 results, failures = await _call_each(
-                    fn, items, is_async, home, careful, check or keep
+                    fn, items, is_async, home, careful, check or keep, self.proven
                 )
             outcome = self._after_step(outcome, index, results, failures)
         return outcome
@@ -190,13 +192,14 @@ async def _call_each(
     home: Place,
     careful: bool,
     check: Callable[[Any], Any] | None,
+    proven: bool,
 ) -> tuple[list[Any], Failures]:
     """Return `fn` of each item, with None for those that failed, and their errors by position."""
     results: list[Any] = []
     failures: Failures = {}
     count, rest = len(items), iter(items)
     final: type | None = None  # a type of result that has been seen to need nothing more
-    away = False
+    away, bare = False, proven and not careful and check in (None, bool)
     while len(results) < count:
         if away:
             await move_to(home)
@@ -205,6 +208,10 @@ async def _call_each(
             check_cancelled()
         some: Iterator[Any] = rest if careful else islice(rest, count // _LOOKS + 1)
         try:
+            if bare:  # looking at each result would cost half as much again as a small call
+                for item in some:
+                    results.append(fn(item) if check is None else not not fn(item))  # noqa: SIM208
+                continue
             for item in some:
                 result = fn(item)
                 if type(result) is not final:

@@ -74,7 +74,8 @@ class Runner:
         return self.tuner.placement.reason if self.tuner.spread else "is too quick to spread"
 
     def distrust_proof(self) -> None:
-        self.distrusted, self._may_move = True, False
+        self.distrusted = True
+        self._may_move = self.kernel.proven = False
         self.tuner.go_one_by_one()
         if self.node.on == "auto":
             self.tuner.move_to("thread")

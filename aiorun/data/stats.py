@@ -147,7 +147,9 @@ class _Reading:
         if (runner := self._meters[node].runner) is not None:
             return _cure_for_map(runner)
         if node.inputs:
-            return "it handles one element at a time, so give it fewer, larger ones, or cache() it."
+            return (
+                "its work grows with the elements, so give it fewer or smaller ones, or cache() it."
+            )
         return "it is read as fast as it gives, so interleave() several sources, or cache() it."
 
 
@@ -155,7 +157,9 @@ def _cure_for_map(runner: Runner) -> str:
     node, tuner = runner.node, runner.tuner
     if runner.distrusted and not node.declared:
         return f"it {runner.reason}, so write pure=True if it only computes."
-    if not tuner.spread:
+    if not tuner.spread and runner.vectorized and not runner.kernel.refusal:
+        return "it is vectorised already, so give NumPy less to do, or cache() it."
+    if not tuner.spread and not runner.kernel.refusal:
         return (
             "its calls are so quick that the cost is Python's own, so batch first and map arrays."
         )
