@@ -14,7 +14,7 @@ from aiorun import Dataset
 from benchmarks.dataset_work import double, keep
 from benchmarks.harness import compare
 
-FEW, MANY = 1000, 50_000
+FEW, MANY = 500, 10_000
 LAST = [None]
 
 
@@ -50,17 +50,17 @@ def blocking(iterable):
     return asyncio.to_thread(deque, iterable, 0)
 
 
-async def in_every_way(title, make, few, plain):
+async def in_every_way(title, make, plain):
     """Time `make(count)` under each way to read it. `plain` is `{name: run(count)}`."""
-    short, long = make(few), make(MANY)
-    batched, ahead = make(10 * few).batch(256), long.prefetch()
+    short, long = make(FEW), make(MANY)
+    batched, ahead = long.batch(256), long.prefetch()
     runs = {
-        "async for": (lambda: read(short), few),
-        "for": (lambda: blocking(short), few),
-        "to_list": (make(10 * few).to_list, 10 * few),
-        "batch(256), async for": (lambda: read(batched), 10 * few),
+        "async for": (lambda: read(short), FEW),
+        "for": (lambda: blocking(short), FEW),
+        "to_list": (long.to_list, MANY),
+        "batch(256), async for": (lambda: read(batched), MANY),
         "prefetch(), async for": (lambda: read(ahead), MANY),
-    } | {name: (lambda run=run: run(few), few) for name, run in plain.items()}
+    } | {name: (lambda run=run: run(FEW), FEW) for name, run in plain.items()}
     counts = {name: count for name, (_, count) in runs.items()}
     await compare(title, {name: run for name, (run, _) in runs.items()}, items=counts, rounds=3)
 
@@ -74,7 +74,6 @@ async def ordered():
     await in_every_way(
         "An ordered function",
         lambda count: Dataset.range(count).map(remember),
-        FEW,
         {
             "plain: to_thread for each": lambda n: hop_for_each(remember, async_numbers(n)),
             "plain: for": lambda n: deque(map(remember, range(n)), 0),
@@ -88,7 +87,7 @@ async def coroutine():
             await same(x)
 
     await in_every_way(
-        "An ordered coroutine", lambda n: Dataset.range(n).map(same), FEW, {"plain: await": plain}
+        "An ordered coroutine", lambda n: Dataset.range(n).map(same), {"plain: await": plain}
     )
 
 
@@ -99,13 +98,10 @@ async def generator():
             pass
 
     plain = {"plain: to_thread for each": hops, "plain: for": lambda n: deque(numbers(n), 0)}
-    await in_every_way(
-        "A generator", lambda n: Dataset.from_generator(lambda: numbers(n)), FEW, plain
-    )
+    await in_every_way("A generator", lambda n: Dataset.from_generator(lambda: numbers(n)), plain)
     await in_every_way(
         "A generator, then a pure function",
         lambda n: Dataset.from_generator(lambda: numbers(n)).map(double),
-        FEW,
         {"plain: for": lambda n: deque(map(double, numbers(n)), 0)},
     )
 
@@ -114,7 +110,6 @@ async def async_generator():
     await in_every_way(
         "An async generator",
         lambda n: Dataset.from_generator(lambda: async_numbers(n)),
-        FEW,
         {"plain: async for": lambda n: read(async_numbers(n))},
     )
 

@@ -336,3 +336,32 @@ async def test_a_busy_iterator_lets_others_have_the_only_blocking_thread():
                 other = asyncio.create_task(runtime.run_blocking(int))
             if len(log) > 100 and other.done():
                 break
+
+
+@pytest.mark.parametrize("kind", ["blocking", "async"])
+async def test_a_prefetched_source_that_stops_in_mid_run_holds_no_element_back(kind):
+    go_on = threading.Semaphore(0)
+    bursts = [range(start, start + 300) for start in range(0, 1500, 300)]
+
+    def blocking():
+        for burst in bursts:
+            yield from burst
+            go_on.acquire(timeout=30)
+
+    async def awaiting():
+        for burst in bursts:
+            for x in burst:
+                yield x
+            await until(lambda: go_on.acquire(blocking=False))
+
+    source = blocking if kind == "blocking" else awaiting
+    dataset = Dataset.from_generator(source, replay=True).prefetch()
+    async with dataset.iterator() as it, asyncio.timeout(20):
+        for burst in bursts:
+            assert await read(it, 299) == list(burst)[:-1]
+            state = await it.save()
+            assert await read(it, 1) == [burst[-1]]
+            go_on.release()
+        assert await read(it) == []
+    go_on.release(len(bursts))
+    assert await outcomes(dataset, state=state) == [1499]

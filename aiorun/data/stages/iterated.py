@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -80,6 +80,8 @@ class IteratedStage(Source):
         self._to_skip = self._steps
         if self._object is not None and 0 in state:
             load_object(self._object, state[0])
+        self.hurry: Callable[[], bool] | None = None  # says to hand over what there is, at once
+        self.in_hand: Chunk | None = None  # if it can be hurried: the chunk that is growing
         self._home: Place | None = None
         self._iterator: Any = None
         self._stepping = False
@@ -90,6 +92,8 @@ class IteratedStage(Source):
         await self.context.run.asked()
         items: list[Any] = []
         error = None
+        if self.hurry is not None:
+            self.in_hand = Chunk(items, self._marker(), self._steps)
         try:
             if self._iterator is None:
                 await self._open()
@@ -121,7 +125,7 @@ class IteratedStage(Source):
             self.end()
             error, self._close_error = self._close_error, None
             raise error or RuntimeError("the generator's task was cancelled")
-        until = time.perf_counter() + TIME_SLICE
+        until, hurry = time.perf_counter() + TIME_SLICE, self.hurry
         while len(items) < need and not context.draining:
             self._stepping = True
             try:
@@ -139,7 +143,7 @@ class IteratedStage(Source):
                 self._to_skip -= 1
             else:
                 items.append(detach(item) if context.keeps else item)
-            if time.perf_counter() > until or context.scope.closed:
+            if time.perf_counter() > until or context.scope.closed or (hurry and hurry()):
                 break
         if context.draining:
             self.end()

@@ -1,6 +1,7 @@
 """Stages that work ahead of their consumer, into a buffer that the memory budget bounds."""
 
 import asyncio
+import threading
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from aiorun.data.places import ANYWHERE, LOOP, Journey, drive, move_to
 from aiorun.data.run import Context
 from aiorun.data.signal import Signal
 from aiorun.data.stages.base import Cardinality, Node, Stage
+from aiorun.data.stages.iterated import IteratedStage
 from aiorun.errors import FailedPreconditionError
 
 _AUTO_BYTES = 16 << 20  # an automatic buffer stops growing at this size
@@ -197,7 +199,10 @@ class Prefetch(Node):
     def open(self, context: Context, state: State) -> Stage:
         if not self.size:
             return self.input.start(context, state)
-        return PrefetchStage(self, context, state, self.input.start(context.reading_ahead(), state))
+        source = self.input.start(context.reading_ahead(), state)
+        if isinstance(source, IteratedStage) and source.node.stateful_object is None:
+            return SourcePrefetchStage(self, context, state, source)
+        return PrefetchStage(self, context, state, source)
 
     @property
     def is_noop(self) -> bool:
@@ -258,11 +263,14 @@ class PrefetchStage(ReadAhead):
             if (chunk := await self._pull(limit)) is None:
                 self.exhausted = True
             else:
-                slot = Slot(len(chunk.items))
-                self.publish(slot, [chunk], size_of(chunk.items))
-                self.slots.append(slot)
+                self._store(chunk)
             self.announce()
             await move_to(ANYWHERE)
+
+    def _store(self, chunk: Chunk) -> None:
+        slot = Slot(len(chunk.items))
+        self.publish(slot, [chunk], size_of(chunk.items))
+        self.slots.append(slot)
 
     async def _pull(self, limit: int) -> Chunk | None:
         if self.turns is None:
@@ -272,3 +280,40 @@ class PrefetchStage(ReadAhead):
             chunk = await self._input.pull(limit)
             await move_to(LOOP)
         return chunk
+
+
+class SourcePrefetchStage(PrefetchStage):
+    """Reads an iterator in runs, although any step may wait for ever.
+
+    That delays no element: a consumer that finds the buffer empty takes the run as it stands.
+    """
+
+    def __init__(self, node: Prefetch, context: Context, state: State, source: IteratedStage):
+        super().__init__(node, context, state, source)
+        self._source = source
+        self._run_length = 1
+        self._stored = 0  # of the run in hand
+        self._storing = threading.Lock()
+        source.hurry = self.is_wanted
+
+    async def _pull(self, limit: int) -> Chunk | None:
+        return await self._source.pull(limit, min(limit, self._run_length))
+
+    def starved(self) -> None:
+        super().starved()
+        self.waiting = True  # first, so that the source sees it after any element that this misses
+        with self._storing:
+            if (run := self._source.in_hand) is not None:
+                self._store_rest(run)
+
+    def _store(self, chunk: Chunk) -> None:
+        with self._storing:
+            self._store_rest(chunk)
+            self._source.in_hand, self._stored = None, 0
+        fitting = CHUNK_BYTES * len(chunk.items) // (size_of(chunk.items) or 1)
+        self._run_length = max(1, min(2 * self._run_length, fitting, MAX_CHUNK))
+
+    def _store_rest(self, run: Chunk) -> None:
+        if (rest := run.part(self._stored, len(run.items))).items:
+            self._stored += len(rest.items)
+            super()._store(rest)
