@@ -58,7 +58,7 @@ class Checkpoint:
         as_of_now = node.rewritten(lambda each: each.for_one_pass())
         _check_steps(fields.pop("steps"), identity(as_of_now))
         checkpoint = Checkpoint(**fields)
-        if not checkpoint._fits(node):
+        if not checkpoint._fits(as_of_now):
             raise DataLossError("the saved state is not a position that this pipeline can be in")
         return checkpoint
 

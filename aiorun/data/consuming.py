@@ -49,7 +49,7 @@ async def to_list(dataset: Pipeline) -> list[Any]:
         and await current_runtime().run_blocking(dataset.node.cardinality) == math.inf
     ):
         raise InvalidArgumentError("to_list() of an endless dataset would never end: take(n) first")
-    async with iterate(dataset, None, None, MAX_CHUNK) as iterator:
+    async with iterate(dataset, None, None, MAX_CHUNK, private=True) as iterator:
         return [element async for element in iterator]
 
 
@@ -71,7 +71,7 @@ async def reduce(dataset: Pipeline, fn: Callable[[Any, Any], Any], state: Any) -
 
     folding = replace(step, fn=fold, kind="map", declared=Effect.ORDERED)
     folded = type(dataset)(then(dataset.node, Map, steps=(folding,)))
-    async with iterate(folded, None, None, MAX_CHUNK) as iterator:
+    async with iterate(folded, None, None, MAX_CHUNK, private=True) as iterator:
         async for _ in iterator:
             pass
     return state

@@ -418,7 +418,7 @@ class Dataset(Pipeline, Generic[T]):
         return self.iterator()
 
     def __iter__(self) -> abc.Iterator[T]:
-        return consuming.BlockingPass(iterate(self, None, None, one_thread=True))
+        return consuming.BlockingPass(iterate(self, None, None, one_thread=True, private=True))
 
     async def to_list(self) -> list[T]:
         """Return all the elements. An endless dataset is refused."""

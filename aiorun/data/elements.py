@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from aiorun.data import codec_classes
 from aiorun.data.columns import Columns, leaves, rebuild
 
 _DEPTH = 4  # containers nested deeper than this are not looked into
@@ -47,8 +48,11 @@ def _size_of_one(item: Any, depth: int) -> int:
     return sys.getsizeof(item) + sum([_size_of_one(part, depth - 1) for part in parts])
 
 
-def detach(item: Any, depth: int = _DEPTH) -> Any:
-    """Return a copy of `item` that no later write to its arrays or containers can change."""
+def detach(item: Any, depth: int = _DEPTH, objects: bool = False) -> Any:
+    """Return a copy of `item` that no later write to its arrays or containers can change.
+
+    With `objects`, columns and dataclasses are copied too.
+    """
     kind = type(item)
     if kind in ATOMS or not depth:
         return item
@@ -57,14 +61,24 @@ def detach(item: Any, depth: int = _DEPTH) -> Any:
     if kind is dict:
         if ATOMS.issuperset(map(type, item.values())):
             return item.copy()
-        return {key: detach(value, depth - 1) for key, value in item.items()}
+        return {key: detach(value, depth - 1, objects) for key, value in item.items()}
     if kind is list or kind is tuple or (isinstance(item, tuple) and hasattr(item, "_make")):
         if ATOMS.issuperset(map(type, item)):
             return item.copy() if kind is list else item
-        parts = [detach(part, depth - 1) for part in item]
+        parts = [detach(part, depth - 1, objects) for part in item]
         return parts if kind is list else rebuild(item, parts)
     if kind is bytearray or kind is set:
         return item.copy()
     if (torch := sys.modules.get("torch")) and kind is torch.Tensor:
         return item.clone()
+    if objects and kind is Columns:
+        return Columns(detach(item.tree, depth), len(item), item.borrowed)
+    if objects and codec_classes.signature_of(kind):
+        fields = detach(codec_classes.attributes_of(item), depth, objects)
+        return codec_classes.rebuild(kind, list(fields), list(fields.values()))
     return item
+
+
+def backup(item: Any) -> Any:
+    """Return a copy of `item` for a saved state, which is all that will ever see it."""
+    return detach(item, _DEPTH + 2, objects=True)  # stages wrap elements in lists and pairs

@@ -6,7 +6,9 @@ When in doubt it differs, which only costs a pass. What it cannot see is left to
 import contextlib
 import dis
 import hashlib
+import operator
 import os
+import re
 import stat
 import types
 from collections.abc import Iterator
@@ -63,8 +65,7 @@ def _pieces(value: Any, inside: tuple[int, ...]) -> Iterator[Any]:
         elif (parts := _parts(value)) is not None:
             yield from _pieces(parts, inside)
         else:
-            with contextlib.suppress(TypeError, ResourceExhaustedError):  # only its type counts
-                yield codec.encode(value)
+            yield from _encoded(value)
     yield ">"
 
 
@@ -88,9 +89,26 @@ def _parts(value: Any) -> Any:
             return _function_parts(value)
         case types.CodeType():
             return [value.co_code, value.co_names, value.co_consts]
-        case types.BuiltinFunctionType() | type() | np.ufunc():
+        case types.BuiltinFunctionType():  # such as `",".join`, or `pattern.findall`
+            owner = value.__self__
+            return [value.__name__, owner if type(owner) in (*_ATOMS, re.Pattern) else None]
+        case type() | np.ufunc():
             return [value.__name__]
+        case re.Pattern():
+            return [value.pattern, value.flags]
+        case operator.itemgetter() | operator.attrgetter() | operator.methodcaller():
+            return value.__reduce__()
+        case _ if callable(value):  # a wrapper, such as `functools.cache`, or the user's object
+            code = getattr(value, "__wrapped__", type(value).__call__)
+            return [code if isinstance(code, types.FunctionType) else None, *_encoded(value)]
     return None
+
+
+def _encoded(value: Any) -> list[bytes]:
+    try:
+        return [codec.encode(value)]
+    except (TypeError, ResourceExhaustedError):  # only its type counts
+        return []
 
 
 def _function_parts(fn: types.FunctionType) -> list[Any]:

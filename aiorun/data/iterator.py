@@ -202,8 +202,7 @@ class Iterator(Generic[T]):
             DataLossError: `state` is cut short, altered or not a saved state.
             InvalidArgumentError: It was saved from a different pipeline.
         """
-        if state is None:
-            raise TypeError("restore takes the bytes that `await it.save()` returned, not None")
+        _check_state(state)
         await self.initialize((await self._bound_stream()).pipeline, state=state)
 
     def state_dict(self) -> dict[str, bytes]:
@@ -290,10 +289,12 @@ def iterate(
     state: bytes | None,
     need: int = 1,
     one_thread: bool = False,
+    private: bool = False,
 ) -> Iterator[Any]:
     """Return a new iterator, whose consumer is sure to take `need` elements at a time.
 
     With `one_thread`, only blocking calls will read it, so generators may run on their thread.
+    A `private` one never reaches the user, and so is never saved.
     """
     _check_start(dataset, epoch, state)
     iterator: Iterator[Any] = Iterator()
@@ -302,7 +303,16 @@ def iterate(
     )
     stream = iterator._bound_stream_blocking()
     stream.need, stream.run.one_thread = need, one_thread
+    stream.run.saveable &= not private
     return iterator
+
+
+def _check_state(state: object) -> None:
+    if not isinstance(state, bytes | bytearray | memoryview):
+        raise TypeError(
+            f"state must be bytes from `await it.save()`, not {type(state).__name__}. "
+            "What it.state_dict() returns goes to it.load_state_dict()"
+        )
 
 
 def _check_start(dataset: object, epoch: int | None, state: bytes | None) -> None:
@@ -311,6 +321,8 @@ def _check_start(dataset: object, epoch: int | None, state: bytes | None) -> Non
             f"an iterator needs a Dataset, not {type(dataset).__name__}: "
             "Dataset.from_iterable(items) makes one"
         )
+    if state is not None:
+        _check_state(state)
     if epoch is not None:
         if not is_count(check_count("epoch", epoch, 0)):
             raise InvalidArgumentError(f"epoch must be below 2**62, not {epoch}")

@@ -10,6 +10,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+from aiorun.data.elements import backup
 from aiorun.data.places import DRIVER, LOOP, OwnThread, move_to
 from aiorun.data.scope import Scope
 from aiorun.data.signal import Signal
@@ -52,11 +53,23 @@ class Run:
             Any
         ]()  # proven steps that have met data that is not plain
         self.one_thread = False  # the consumer is a plain `for` loop
+        self.saveable = True  # if not, nothing need be copied for a state
         self.uncopied = 0  # snapshots so far that are read only when saving
 
     def can_replay(self, node: Any) -> bool:
-        """Whether a replayable pipeline still is. Draining cuts batches short, for one."""
-        return not self.draining and not any(each in self.distrusted for each in node.walk())
+        """Whether a replayable pipeline still is."""
+        return not any(
+            each in self.distrusted or (self.draining and each.changed_by_drain)
+            for each in node.walk()
+        )
+
+    def keeper(self, node: Any) -> Callable[[Any], Any]:
+        """Return what keeps `node`'s elements for a state, while later stages change them."""
+        if not self.saveable:
+            return lambda item: item
+        if node.replayable and not any(each.changed_by_drain for each in node.walk()):
+            return lambda item: backup(item) if self.distrusted else item
+        return backup
 
     def lend_thread(self) -> OwnThread:
         """Return a thread for one generator. Put it in `spare_threads` once it is idle again."""
@@ -114,6 +127,8 @@ class Context:
 
         With no read-ahead nothing changes until then, which spares a copy for each element.
         """
+        if not self.run.saveable:
+            return read
         if not (now or self.ahead or self.inner):
             self.run.uncopied += 1
             return lambda: copy.deepcopy(read())

@@ -53,6 +53,7 @@ class Stream:
         self.closed = False
         self._scope = Scope(runtime)  # holds the pull, which closes the stages' scope at the end
         self.run = Run(runtime, self._scope.child())
+        self.run.saveable = not any(each.unsaveable for each in pipeline.node.walk())
         self.context = Context(self.run, self.run.scope, self.start.epoch)
         self._restored = saved is not None
         self._home = Home(runtime)
@@ -65,7 +66,6 @@ class Stream:
         self._interrupted = False
         self._pulling = threading.Lock()
         self._savers: set[object] = set()  # no pull starts while there are any
-        self._uncopied = 0  # the run's count, as of the last delivery
         self._changed = Signal()
         self._turns = weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Lock]()
 
@@ -171,8 +171,7 @@ class Stream:
 
     def _deliver(self, chunk: Chunk, before: Position) -> None:
         if not self.closed:
-            self._uncopied = self.run.uncopied
-            self.cursor = self._ledger.hand_out(chunk, before, self._has_effects)
+            self.cursor = self._ledger.hand_out(chunk, before, self._has_effects, self.run.uncopied)
 
     async def _open(self) -> Stage:
         await self.teardown.wait_for_earlier()  # the two passes may share the user's objects
@@ -228,15 +227,16 @@ class Stream:
         """Return None if the position includes a state that pulls change in place."""
         check_saveable(self.pipeline.node)
         noted = self._ledger.now()
-        return None if self._uncopied else noted
+        return None if noted.uncopied else noted.work_out
 
     def _read_position(self) -> Callable[[], Checkpoint]:
-        if self._interrupted or self._uncopied != self.run.uncopied or self._is_left_running():
+        noted = self._ledger.now()
+        if self._interrupted or noted.uncopied != self.run.uncopied or self._is_left_running():
             raise FailedPreconditionError(
                 "cannot save: the state of a scan or a mapped object has moved past the last "
                 "element delivered. With prefetch(1) below it, a copy is kept for each element"
             )
-        checkpoint = self._ledger.now()()
+        checkpoint = noted.work_out()
         return lambda: checkpoint
 
     def _is_still(self) -> bool:

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import operator
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -75,6 +76,7 @@ def scaled(factor):
     return Dataset.range(3).map(lambda x: x * factor)
 
 
+WORDS = Dataset.from_iterable(["ab"])
 RAGGED = Dataset.from_iterable([[1], [2, 3]])
 DIFFERENT = [
     (Dataset.range(3), Dataset.range(4)),
@@ -84,6 +86,15 @@ DIFFERENT = [
     (Dataset.from_generator(lambda: [1]), Dataset.from_generator(lambda: [2])),
     (Dataset.range(3).map(lambda x: x + 1), Dataset.range(3).map(lambda x: x - 1)),
     (scaled(2), scaled(3)),
+    tuple(WORDS.map(operator.itemgetter(index)) for index in (0, 1)),
+    tuple(WORDS.map(operator.methodcaller("count", letter)) for letter in "az"),
+    tuple(WORDS.map(mark.join) for mark in ",;"),
+    tuple(WORDS.map(re.compile(pattern).findall) for pattern in "ab"),
+    (WORDS.map(functools.cache(lambda x: 1)), WORDS.map(functools.cache(lambda x: 2))),
+    tuple(
+        WORDS.map(type("Model", (), {"__call__": call})())
+        for call in (lambda self, x: 1, lambda self, x: 2)
+    ),
     tuple(Dataset.range(3).map(functools.partial(operator.add, n)) for n in (1, 2)),
     tuple(Dataset.range(9).shuffle(seed=seed, reshuffle=False) for seed in (1, 2)),
     tuple(Dataset.range(3).scan(lambda s, x: (s, s), start) for start in (1, 2)),
@@ -243,6 +254,20 @@ async def test_an_order_that_timing_decided_is_not_guessed(path):
         await read(it, 5)
         state = await it.save()
     assert await outcomes(dataset, state=state) == order[5:]
-    path.unlink()
-    with pytest.raises(FailedPreconditionError, match="timing decided its order"):
-        await outcomes(dataset, state=state)
+    async with dataset.iterator(state=state) as late, dataset.iterator() as it:
+        await read(it, 1)
+        path.unlink()
+        for refused in it.restore(state), late.get_next():
+            with pytest.raises(FailedPreconditionError, match="timing decided its order"):
+                await refused
+        assert await read(it) == order[1:]
+
+
+async def test_a_shuffled_cache_of_pure_steps_is_saved_as_positions():
+    def make():
+        return Dataset.range(9).map(lambda x: np.full(10_000, x)).cache().shuffle(seed=1).repeat(2)
+
+    await assert_resumes(lambda: make().map(lambda row: row[0]))
+    async with make().iterator() as it:
+        await it.get_next()
+        assert len(await it.save()) < 1000

@@ -36,6 +36,16 @@ async def test_drain_then_save_loses_and_repeats_nothing(name, after, replayed):
     assert sorted(seen + await outcomes(dataset, state=state)) == list(range(30))
 
 
+async def test_a_draining_buffer_is_still_saved_as_positions():
+    dataset = Dataset.range(30).map(lambda x: range(x), pure=True).shuffle(9).map(len)
+    async with dataset.iterator() as it:
+        seen = await read(it, 1)
+        it.drain()
+        seen += await read(it, 1)
+        state = await it.save()  # a range cannot be stored
+    assert sorted(seen + await outcomes(dataset, state=state)) == list(range(30))
+
+
 @pytest.mark.parametrize("kind", ["blocking", "async", "buffer"])
 async def test_drain_stops_a_replay_and_keeps_the_position(kind):
     stepped, replaying, resume = [], threading.Event(), threading.Event()

@@ -27,6 +27,11 @@ def failing(x):
     return x + 0 // (x % 5)
 
 
+def add(total, x):
+    total += x
+    return total, int(total)
+
+
 def draw(x, rng):
     return x, int(rng.integers(1000))
 
@@ -297,6 +302,29 @@ async def test_a_scan_that_was_cut_short_is_saved_only_if_it_kept_copies(ahead, 
     else:
         with pytest.raises(FailedPreconditionError, match=r"prefetch\(1\)"):
             await it.save()
+
+
+async def test_a_scan_is_not_saved_past_an_error_that_nobody_has_had():
+    release, failed = asyncio.Event(), []
+
+    async def fail_at_three(x):
+        if x == 3:
+            await release.wait()
+            failed.append(x)
+            raise KeyError(x)
+        return x
+
+    dataset = Dataset.range(1, 4).scan(add, np.zeros((), int)).map(fail_at_three)
+    async with dataset.iterator() as it:
+        await it.get_next()
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(it.get_next(), 0.01)
+        release.set()
+        await until(lambda: failed)
+        with pytest.raises(FailedPreconditionError, match="moved past"):
+            await it.save()
+        await read(it, 1)
+        assert await outcomes(dataset, state=await it.save()) == [6]
 
 
 async def test_a_timed_batch_that_left_short_resumes_after_it():

@@ -171,3 +171,11 @@ async def test_a_forged_replay_without_end_leaves_the_loop_free_and_can_be_close
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(it.get_next(), 0.05)
     await until(lambda: len(asyncio.all_tasks()) == 1)
+
+
+async def test_what_is_not_a_state_is_refused_with_the_call_to_use():
+    async with Dataset.range(3).iterator() as it:
+        with pytest.raises(TypeError, match="load_state_dict"):
+            Dataset.range(3).iterator(state=it.state_dict())
+        with pytest.raises(TypeError, match=r"await it\.save\(\)"):
+            await it.restore("job.checkpoint")

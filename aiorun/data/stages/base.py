@@ -38,6 +38,8 @@ class Node:
 
     # Whether its entry in a state holds its inputs' states, which otherwise lie beside it.
     nests_states: ClassVar[bool] = False
+    # Whether a drained pass gives other elements, and not just fewer.
+    changed_by_drain: ClassVar[bool] = False
 
     @property
     def input(self) -> "Node":

@@ -24,6 +24,7 @@ class Batch(Node):
     drop_remainder: bool = False
     timeout: float | None = None
     label: str
+    changed_by_drain = True
 
     def describe(self) -> str:
         return self.label

@@ -1,5 +1,6 @@
 """Keeping a finished pass, so that later ones need not run the pipeline above."""
 
+import contextlib
 import secrets
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -102,13 +103,33 @@ class Cache(Node):
             return False
         seeds, luck, given, computing = saved
         counts = is_count(given) and is_count(luck) and bool(luck) == self.depends_on_timing
-        return counts and are_seeds_of(self.input, seeds) and type(computing) is bool
+        if not (counts and are_seeds_of(self.input, seeds) and type(computing) is bool):
+            return False
+        if luck and not computing:
+            with contextlib.closing(self.shelf()) as shelf:
+                if shelf.look() != Origin(seeds, luck):
+                    raise self.gone()
+        return True
+
+    def shelf(self) -> Shelf:
+        return self.store.shelf(self.written or self.input)
+
+    def gone(self) -> FailedPreconditionError:
+        return FailedPreconditionError(
+            f"the state was saved while reading a {self.describe()} that is gone, and timing "
+            "decided its order: keep it with cache(path, key=...), or keep the order above it"
+        )
 
     def open(self, context: Context, state: State) -> Stage:
         return CacheStage(self, context, state)
 
     def cardinality(self) -> Cardinality:
         return self.input.cardinality()
+
+    @property
+    def replayable(self) -> bool:
+        # With seeds left to chance, a replay from the very start might find another pass's order.
+        return self.input.replayable and not unseeded_values(self.input)
 
     @property
     def one_shot(self) -> bool:
@@ -131,7 +152,7 @@ class CacheStage(Stage):
     def __init__(self, node: Cache, context: Context, state: State) -> None:
         super().__init__(node, context, state)
         self._state = state
-        self._shelf = node.store.shelf(node.written or node.input)
+        self._shelf = node.shelf()
         self._input: Stage | None = None
         self._recording = self._computing = False
         self._given = self._skip = 0
@@ -158,10 +179,7 @@ class CacheStage(Stage):
             self._given = given
             return _Kept(node, self.context, self._shelf.read(given))
         if saved and self._origin.luck:
-            raise FailedPreconditionError(
-                f"the state was saved while reading a {node.describe()} that is gone, and timing "
-                "decided its order: keep it with cache(path, key=...), or keep the order above it"
-            )
+            raise node.gone()
         # If it was saved while reading a cache that is gone, make that again, up to the same point.
         self._shelf.begin(self._origin)
         self._recording, self._skip = True, given

@@ -90,6 +90,7 @@ class Mix(Node):
     seed: Seed
     stop_on_empty: bool
     nests_states = True
+    changed_by_drain = True
 
     def describe(self) -> str:
         return f"mix({list(self.weights)}, {self.seed}, stop_on_empty={self.stop_on_empty})"

@@ -10,12 +10,14 @@ import numpy as np
 
 from aiorun.data import columns
 from aiorun.data.checkpoint import are_seeds_of, reseeded, unseeded_values
-from aiorun.data.chunk import MAX_CHUNK, Chunk, Position, State
+from aiorun.data.chunk import CHUNK_BYTES, MAX_CHUNK, Chunk, Position, State
 from aiorun.data.collate import unstack
+from aiorun.data.elements import backup, size_of
 from aiorun.data.places import THREAD, move_to
 from aiorun.data.run import Context
 from aiorun.data.stages.base import Node, Stage, is_count, is_list
 from aiorun.data.stages.indexed import Items
+from aiorun.data.stages.iterated import Iterated
 from aiorun.data.stages.map import Map
 from aiorun.data.stages.recover import OnError
 from aiorun.errors import DataLossError
@@ -42,11 +44,12 @@ class UnbatchStage(Stage):
         super().__init__(node, context, state)
         self.input = node.input.start(context, state)
         self._replayable = node.input.replayable
+        self._keep = context.run.keeper(node.input)
         saved = state.get(node.depth, {})
         self._skip: int = saved.get("skip", 0)
         if "rest" in saved:
             after = {key: value for key, value in state.items() if key != node.depth}
-            self._emit_runs([saved["rest"]], lambda _: after, replay=False)
+            self._emit_runs([backup(saved["rest"])], lambda _: after, replay=False)
 
     def elements_of(self, item: Any) -> Sequence[Any] | None:
         """Return what `item` turns into, or None if that must be run as a pipeline."""
@@ -58,7 +61,9 @@ class UnbatchStage(Stage):
             return self.end()
         if source.failing:
             return self.emit(source.take())
-        if source.available > 16:
+        if source.available > 16 or (
+            self._keep is backup and size_of([source.peek()]) > CHUNK_BYTES
+        ):
             await move_to(THREAD)
         before, runs, total = source.position, list[Sequence[Any]](), 0
         chunk = source.take(_STEP if self.is_plain_run(source.peek()) else 1)
@@ -93,13 +98,14 @@ class UnbatchStage(Stage):
         """Emit the elements of `runs`. `after(k)` is the input's state once k have been read."""
         ends, depth = list(itertools.accumulate(map(len, runs))), self.node.depth
         replay, run, source = replay and self._replayable, self.context.run, self.node.input
+        kept = self._keep(runs)
 
         def mark(count: int) -> State:
             index = bisect.bisect_left(ends, count)
             left = ends[index] - count
             if left and replay and run.can_replay(source):
                 return {**after(index), depth: {"skip": len(runs[index]) - left}}
-            return {**after(index + 1), depth: {"rest": list(runs[index][-left:])} if left else {}}
+            return {**after(index + 1), depth: {"rest": list(kept[index][-left:])} if left else {}}
 
         skip, self._skip = self._skip, 0
         self.emit(Chunk(columns.concatenate(runs), mark).part(skip, ends[-1]))
@@ -154,7 +160,7 @@ class FlatMapStage(UnbatchStage):
 
     async def produce(self, need: int) -> None:
         if "element" in self._saved:
-            return await self._reopen(self._saved["element"])
+            return await self._reopen(backup(self._saved["element"]))
         if self._inner is None:
             return await super().produce(need)
         if (chunk := await self._inner.pull(need=need)) is None:
@@ -182,11 +188,16 @@ class FlatMapStage(UnbatchStage):
             inner = self.node.as_node(result).rewritten(lambda node: node.for_one_pass().bound())
         except Exception as error:
             return self.fail(error, after)
+        if isinstance(inner, Iterated) and inner.owned:
+            inner = replace(
+                inner, line=self.node.line
+            )  # it was made here, far from the user's code
         if "seeds" in saved:
             if not (are_seeds_of(inner, saved["seeds"]) and inner.fits(saved["inner"])):
                 raise DataLossError("the saved state does not fit the dataset made of an element")
             inner = reseeded(inner, saved["seeds"])
         seeds, source = unseeded_values(inner), self.node.input.input
+        element = run.keeper(source)(element)
 
         def outer(state: State) -> State:
             own = {"inner": state, "seeds": seeds}

@@ -4,11 +4,13 @@ If the pipeline above can be replayed, the state points at the oldest such eleme
 reads on from there. Otherwise the elements themselves are stored.
 """
 
+import bisect
 import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from aiorun.data.chunk import Chunk, Mark, State
+from aiorun.data.elements import backup
 from aiorun.data.places import ANYWHERE, THREAD, move_to
 from aiorun.data.run import Context
 from aiorun.data.stages.base import Node, Stage, is_count, is_list, is_tuple
@@ -26,13 +28,19 @@ Cursor = tuple[int, Mark, int]
 class Held:
     """An element, and a `tag` of the holding stage's own that is saved with it."""
 
-    __slots__ = ("before", "ordinal", "tag", "value")
+    __slots__ = ("before", "lent", "ordinal", "tag", "value")
 
     def __init__(self, ordinal: int, value: Any, before: Cursor | None) -> None:
         self.ordinal = ordinal
         self.value = value
         self.before = before
         self.tag: Any = None
+        self.lent = False  # the element itself has gone on, and `value` is a copy
+
+    def stored(self) -> Any:
+        """Return the element as it was taken in. Another thread may be lending it just now."""
+        copy = None if self.lent else backup(self.value)
+        return self.value if self.lent else copy
 
 
 # A moment costs one tuple: what was held then is what is held now, less what came later, plus
@@ -62,9 +70,9 @@ def saved_holding(saved: Any) -> Holding | None:
             Holding(tags, held["values"], saved[1]) if is_list(held["values"], len(tags)) else None
         )
     span, at = held.get("span", -1), held.get("at")
-    if not (is_list(at, len(tags)) and all(map(is_count, [*at, span]))):
+    if not (is_list(at, len(tags)) and set(map(type, at)) <= {int} and is_count(span)):
         return None
-    return Holding(tags, [], saved[1]) if all(map(operator.lt, at, [*at[1:], span])) else None
+    return Holding(tags, [], saved[1]) if all(map(operator.lt, [-1, *at], [*at, span])) else None
 
 
 class Holder:
@@ -78,6 +86,7 @@ class Holder:
         self._depth = depth
         self._context = context
         self._replayable = source.replayable
+        self._keep = context.run.keeper(source)
         self._live: dict[int, Held] = {}
         self._released: Link = [None, None]
         self._chained = 0
@@ -95,30 +104,35 @@ class Holder:
         """Return the elements that were held at the save, oldest first, and hold them again."""
         saved, self._saved = self._saved, None
         if "values" in saved:
-            count = len(saved["values"])
-            entries = [Held(i - count, value, None) for i, value in enumerate(saved["values"])]
-            self._live = {entry.ordinal: entry for entry in entries}
+            await move_to(THREAD)
+            values = list(map(backup, saved["values"]))  # until a delivery, it is saved again
+            self._live = {i: Held(i, value, None) for i, value in enumerate(values, -len(values))}
         else:
-            entries = await self._replay(self.input, saved["span"], set(saved["at"]))
+            await self._replay(saved["span"], saved["at"])
+        entries = list(self._live.values())
         for entry, tag in zip(entries, saved["tags"], strict=False):
             entry.tag = tag
         return entries
 
-    async def _replay(self, source: Stage, span: int, wanted: set[int]) -> list[Held]:
-        while self._cursor[0] < span:
-            chunk = await source.pull(min(span - self._cursor[0], _STEP))
+    async def _replay(self, span: int, wanted: list[int]) -> None:
+        source = self.input
+        while (first := (before := self._cursor)[0]) < span:
+            chunk = await source.pull(min(span - first, _STEP))
             if self._context.draining:
                 # Nothing was in flight yet. With nothing given out, the position stays as saved.
                 while await source.pull():
                     pass
-                return []
-            if chunk is None or (chunk.failed and self._cursor[0] in wanted):
+                return self._live.clear()
+            items = list(chunk.items) if chunk else []
+            start, stop = (bisect.bisect_left(wanted, n) for n in (first, first + len(items)))
+            if chunk is None or (chunk.failed and start < stop):
                 raise DataLossError("the input is not what it was at the saved position")
-            for entry in self.hold(chunk):
-                if entry.ordinal not in wanted:
-                    del self._live[entry.ordinal]
+            for ordinal in wanted[start:stop]:
+                index = ordinal - first
+                cursor = (ordinal, chunk.mark, chunk.offset + index) if index else before
+                self._live[ordinal] = Held(ordinal, items[index], cursor)
+            self.skip(chunk)
             await move_to(ANYWHERE)
-        return list(self._live.values())
 
     def hold(self, chunk: Chunk) -> Iterator[Held]:
         """Hold the items of `chunk` one by one, as the caller goes through them."""
@@ -139,6 +153,13 @@ class Holder:
         position = self.input.position
         self._cursor = (self._cursor[0], lambda _: position(), 0)
 
+    def lend(self, entry: Held) -> Any:
+        """Return the element, for code that may change it while a state still has to hold it."""
+        value = entry.value
+        if not entry.lent:
+            entry.value, entry.lent = self._keep(value), True
+        return value
+
     def release(self, entry: Held) -> Any:
         # Chained before it is removed: a save on another thread must find it in one or the other.
         link: Link = [entry, None]
@@ -149,7 +170,7 @@ class Holder:
         if self._chained > len(self._live) + _FEW:
             link[1] = self._live.copy()
             self._released, self._chained = [None, None], 0
-        return entry.value
+        return self.lend(entry)
 
     def release_all(self, entries: Iterable[Held]) -> list[Any]:
         return [self.release(entry) for entry in entries]
@@ -170,11 +191,12 @@ class Holder:
         saved: dict[str, Any] = {
             "tags": [each.tag if tags is None else tags.get(each.ordinal) for each in entries]
         }
-        if entries and entries[0].before is not None and self._context.run.can_replay(self._source):
+        can_replay = self._replayable and self._context.run.can_replay(self._source)
+        if can_replay and entries and entries[0].before is not None:
             oldest, mark, count = entries[0].before
             saved |= {"span": read - oldest, "at": [each.ordinal - oldest for each in entries]}
         else:
-            saved["values"] = [each.value for each in entries]
+            saved["values"] = [each.stored() for each in entries]
         return {**mark(count), self._depth: (saved, extra)}
 
     def chunk(self, items: Sequence[Any], moments: list[Moment], failed: bool = False) -> Chunk:

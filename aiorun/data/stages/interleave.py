@@ -102,7 +102,7 @@ class InterleaveStage(Stage):
 
     async def _start(self, entry: Held, state: State) -> Strand:
         context = self.context.child(inner=True, meters={})
-        node: Node = self.node.each.over(entry.value)
+        node: Node = self.node.each.over(self._holder.lend(entry))
         # One runner serves every strand, so that the function is sent to a process only once.
         meter = context.meter(node.input)
         meter.runner = self._runner

@@ -63,6 +63,11 @@ class Iterated(Node):
     def unsaveable(self) -> str | None:
         if self.replay or self.stateful_object is not None:
             return None
+        if self.owned:
+            return (
+                "flat_map or interleave is in the middle of it. Have their function return a list, "
+                "or Dataset.from_generator(fn, replay=True)"
+            )
         return (
             "it cannot be replayed. If running it again gives the same elements, write "
             "from_generator(fn, replay=True); otherwise give the source state_dict() and "

@@ -30,7 +30,7 @@ class UnorderedMapStage(MapStage):
             await move_to(DRIVER)
         if self._restored:
             entries = [self._restored.popleft()]
-            return Chunk([entries[0].value], lambda _: {}), 0, partial(self._finish, entries)
+            return self._job(Chunk([], lambda _: {}), 0, entries)
         while True:
             chunk = await self._next_input(self.tuner.size)
             await move_to(DRIVER)
@@ -38,10 +38,14 @@ class UnorderedMapStage(MapStage):
                 return None
             entries = list(holder.hold(chunk))
             if not chunk.failed:
-                return chunk, self.input.taken - len(entries), partial(self._finish, entries)
+                return self._job(chunk, self.input.taken - len(entries), entries)
             self._finish(entries, [chunk], 0)  # at once: a failure cannot be saved
             self.announce()
             await self.room.until(self._has_room)
+
+    def _job(self, chunk: Chunk, position: int, entries: list[Held]) -> Job:
+        elements = list(map(self._holder.lend, entries))
+        return chunk.replaced(elements), position, partial(self._finish, entries)
 
     def _finish(self, entries: list[Held], chunks: list[Chunk], nbytes: int) -> None:
         holder, remaining, marked = self._holder, iter(entries), []

@@ -73,7 +73,7 @@ class ScanStage(Stage):
     def _snapshot(self) -> Callable[[], Any]:
         if _is_immutable(carried := self._carried):
             return lambda: carried
-        return self.context.snapshot(lambda: self._carried)
+        return self.context.snapshot(lambda: carried)
 
     async def _advance(self, chunk: Chunk, need: int, free: bool) -> tuple[list[Chunk], list[Any]]:
         """Return what comes of the first part of `chunk`, and each state while it ran `free`."""
