@@ -33,6 +33,8 @@ def pytest_configure(config):
     on_uvloop, debug = config.getoption("uvloop"), config.getoption("asyncio_debug")
     if not (on_uvloop or debug):
         return
+    if on_uvloop:  # it logs what a signal handler raises and goes on, so an alarm ends no test
+        config.option.timeout_method = "thread"
     new_loop = importlib.import_module("uvloop" if on_uvloop else "asyncio").new_event_loop
 
     def new_event_loop():

@@ -212,7 +212,8 @@ async def test_stats_name_the_stage_that_a_waiting_consumer_waits_for(build, nam
 async def test_stats_say_so_when_the_consumer_is_the_bottleneck():
     async with Dataset.counter().map(logged).iterator() as it:
         await anext(it)
+        pause = 0.005
         while it.stats().bottleneck is not None:
-            time.sleep(0.005)
+            time.sleep(pause := 2 * pause)  # on a busy machine, each read is slow too
             await anext(it)
         assert "the code that reads it" in it.stats().advice
