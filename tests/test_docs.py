@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -32,6 +33,8 @@ def blocks_of(page):
 
 @pytest.mark.parametrize("page", [*filter(blocks_of, PAGES)], ids=lambda page: page.name)
 def test_the_code_runs(page, tmp_path):
+    if "import torch" in "".join(blocks_of(page)) and not find_spec("torch"):
+        pytest.skip("PyTorch is not installed")
     command = [sys.executable, "-c", RUNNER, page, *blocks_of(page)]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
