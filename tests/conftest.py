@@ -12,6 +12,7 @@ import contextlib
 import gc
 import importlib
 import os
+import signal
 import threading
 import time
 from pathlib import Path
@@ -30,6 +31,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # A shell starts background jobs with Ctrl-C ignored, which the tests' programs would inherit.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
     on_uvloop, debug = config.getoption("uvloop"), config.getoption("asyncio_debug")
     if not (on_uvloop or debug):
         return
