@@ -382,8 +382,12 @@ async def test_a_pure_scan_runs_many_elements_in_a_hop_and_can_be_saved_after_ea
         return Dataset.range(40).scan(lambda total, x: (total + x, total + 0 // (x - 9)), 0)
 
     async with totals().iterator() as iterator:
-        assert await iterator.get_next() == 0
-        assert next(iterator) == 0  # which is refused on the loop, unless the element is ready
+        loop, turns = asyncio.get_running_loop(), []
+        for _ in range(9):
+            mark = loop.call_soon(turns.append, None)  # it runs only if the call has to wait
+            await anext(iterator)
+            mark.cancel()
+        assert len(turns) < 9
     assert (await assert_resumes(totals))[-1] == sum(range(39)) - 9
 
 

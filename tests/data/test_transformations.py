@@ -4,6 +4,7 @@ import asyncio
 import collections
 import math
 import queue
+import re
 
 import numpy as np
 import pytest
@@ -179,6 +180,25 @@ def test_the_parts_of_a_split_never_overlap(source, seed):
     train, test = (set(part.shuffle(9).repeat(3)) for part in source.split([0.8, 0.2], seed))
     assert train | test == set(range(100)) and not train & test
     assert len(train) == 80 if source.cardinality() else 65 < len(train) < 95
+
+
+async def test_a_split_has_the_same_sides_in_another_process():
+    def side(index):
+        return set(Dataset.range(100).split([0.8, 0.2], seed=3)[index].shuffle().repeat(3))
+
+    train = await Dataset.range(1).map(side, on="process").single()
+    test = await Dataset.range(1, 2).map(side, on="thread").single()
+    assert (len(train), train ^ test) == (80, set(range(100)))
+
+
+async def test_records_that_fail_to_decode_raise_or_are_skipped_and_reported():
+    records = Dataset.from_iterable([b"\xff" if i in (4, 9) else b"ok" for i in range(20)])
+    with pytest.raises(UnicodeDecodeError):
+        await records.map(bytes.decode).to_list()
+    notes = []
+    texts = records.map(bytes.decode, on_error=lambda _, error: notes.extend(error.__notes__))
+    assert await texts.to_list() == ["ok"] * 18
+    assert [re.search(r"element (\d+)", note)[1] for note in notes] == ["4", "9"]
 
 
 @pytest.mark.parametrize("source", [Dataset.range(101), Dataset.range(101).map(int)])

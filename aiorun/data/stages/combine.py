@@ -13,6 +13,7 @@ from aiorun.data.randomness import Seed, Uniform
 from aiorun.data.run import Context
 from aiorun.data.stages.base import Cardinality, Node, Stage, is_count, is_list, is_tuple
 from aiorun.data.stages.indexed import sliced
+from aiorun.data.stages.sequence import total_of
 from aiorun.errors import add_note
 
 _STEP = 256  # elements mixed in one go
@@ -111,9 +112,7 @@ class Mix(Node):
         sizes = [node.cardinality() for node, weight in pairs if weight]
         if self.stop_on_empty:
             return math.inf if set(sizes) == {math.inf} else None
-        if math.inf in sizes:
-            return math.inf
-        return None if None in sizes else sum(size or 0 for size in sizes)
+        return total_of(sizes)
 
     @property
     def replayable(self) -> bool:

@@ -58,10 +58,7 @@ class Concatenate(Node):
         return ConcatenateStage(self, context, state)
 
     def cardinality(self) -> Cardinality:
-        sizes = [node.cardinality() for node in self.inputs]
-        if math.inf in sizes:
-            return math.inf
-        return None if None in sizes else sum(size or 0 for size in sizes)
+        return total_of([node.cardinality() for node in self.inputs])
 
     @property
     def replayable(self) -> bool:
@@ -70,6 +67,12 @@ class Concatenate(Node):
     def reindexed(self, reorder: Callable[[Node], Node]) -> Node | None:
         parts = tuple(node for node in self.inputs if isinstance(node, RandomAccess))
         return reorder(Joined(inputs=parts)) if parts == self.inputs else None
+
+
+def total_of(sizes: list[Cardinality]) -> Cardinality:
+    if math.inf in sizes:
+        return math.inf
+    return None if None in sizes else sum(size or 0 for size in sizes)
 
 
 class InTurn(Stage):
