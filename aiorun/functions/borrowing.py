@@ -22,18 +22,24 @@ _ADVICE = (
 )
 
 
-def borrow(array: Array, borrowed: list[Array]) -> None:
-    """Add `array` to `borrowed`, unless it was read-only of itself."""
+def borrow(array: Array, borrowed: list[Array]) -> Array:
+    """Return the read-only array to compute with. Add it to `borrowed` if we made it so."""
     with _lock:
         key = id(array)
         if key in _borrowers:
             _borrowers[key] += 1
-        elif array.flags.writeable:
-            _set_writable(array, False)
-            _borrowers[key] = 1
+        elif not array.flags.writeable:
+            return array
         else:
-            return
+            if array.base is not None and id(array.base) not in _borrowers:
+                try:
+                    _set_writable(array, True)
+                except ValueError:  # another library's memory, which NumPy would never unlock
+                    array = array.view()
+            _set_writable(array, False)
+            _borrowers[id(array)] = 1
     borrowed.append(array)
+    return array
 
 
 def give_back(borrowed: Iterable[Array]) -> None:
@@ -55,17 +61,18 @@ def explain(error: BaseException) -> None:
         add_note(error, _ADVICE)
 
 
-def unlock_views(result: Any, borrowed: list[Array]) -> None:
+def unlock_views(result: Any, borrowed: list[Array], inputs: list[Any]) -> None:
     """Make writable each array in `result` that is read-only for being a view of a borrowed one."""
     if not borrowed or (type(result) is np.ndarray and result.base is None):
         return
     nest = scan(result)
     owners = {id(array if array.base is None else array.base) for array in borrowed}
+    given = set(map(id, inputs))
     for view in nest.leaves() if type(nest) is Nest else (result,):
         if isinstance(view, np.ndarray) and id(view.base) in owners and not view.flags.writeable:
             repeats = any(n > 1 and not step for n, step in zip(view.shape, view.strides))  # noqa: B905
             with _lock, contextlib.suppress(ValueError):
-                if id(view) not in _borrowers and not repeats:
+                if id(view) not in _borrowers and id(view) not in given and not repeats:
                     _unlock(view)
 
 

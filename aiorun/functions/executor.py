@@ -28,8 +28,9 @@ async def execute(plan: Plan, inputs: list[Any]) -> Any:
                 else:
                     break
             except Exception as error:
-                blamed = step.node.blame(error)
-                raise blamed from blamed.__cause__
+                # Only `error` is unbound afterwards, and so makes no cycle with its traceback.
+                error = step.node.blame(error)
+                raise error from error.__cause__
             for index in step.frees:
                 values[index] = None
             done += 1

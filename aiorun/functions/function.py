@@ -71,7 +71,7 @@ class Function(Generic[R]):
         runtime, tape = current_runtime(), Recorder(self.name)
         try:
             start = time.perf_counter()
-            output, error = tape.run(self.fn, args, kwargs)
+            output = tape.run(self.fn, args, kwargs)
             if (seconds := time.perf_counter() - start) > _SLOW_BODY:
                 self._warn_of_slow_body(seconds, len(tape.entries))
             key = tuple(tape.types), tuple(tape.entries), output
@@ -84,15 +84,15 @@ class Function(Generic[R]):
                 result = await execute(planner.plan, tape.inputs)
             else:
                 result = await planner.run_early(tape.inputs, runtime)
-            if error is not None:
-                raise error
-            borrowing.unlock_views(result, tape.borrowed)
+            if tape.error is not None:
+                raise tape.error
+            borrowing.unlock_views(result, tape.borrowed, tape.inputs)
             return result
         except ValueError as raised:
             borrowing.explain(raised)
             raise
         finally:
-            error = None  # its traceback holds this frame
+            tape.error = None  # its traceback holds this frame
             borrowing.give_back(tape.borrowed)
 
     def _warn_of_slow_body(self, seconds: float, nodes: int) -> None:

@@ -76,14 +76,14 @@ class Graph(Program):
             size = size_with_callees([node.kernel for node in self.nodes])
             planner = vars(self)["_planner"] = Planner(build, size, runtime.optimizer)
         try:
-            for argument in inputs:
+            for position, argument in enumerate(inputs):
                 if isinstance(argument, np.ndarray):
-                    borrowing.borrow(argument, borrowed)
+                    inputs[position] = borrowing.borrow(argument, borrowed)
             if planner.plan is not None:
                 result = await execute(planner.plan, inputs)
             else:
                 result = await planner.run_early(inputs, runtime)
-            borrowing.unlock_views(result, borrowed)
+            borrowing.unlock_views(result, borrowed, inputs)
             return result
         except ValueError as raised:
             borrowing.explain(raised)
@@ -208,9 +208,9 @@ def trace(name: str, body: Callable[..., Any], args: Any, kwargs: Any) -> Graph:
     try:
         for parameter, argument in bound.arguments.items():
             bound.arguments[parameter], traced[parameter] = tape.declare(scan(argument), parameter)
-        output, error = tape.run(body, bound.args, bound.kwargs)
-        if error is not None:
-            raise error
+        output = tape.run(body, bound.args, bound.kwargs)
+        if tape.error is not None:
+            raise tape.error
         program = to_program(name, tape.sources(), tape.entries, output)
     finally:
         borrowing.give_back(tape.borrowed)

@@ -28,15 +28,16 @@ class Recorder(Tape):
         Tape.__init__(self, name)
         # The arguments' containers, rebuilt to hold `Value`s: each by id, with its original.
         self.rebuilt: dict[int, tuple[Nest, Any]] = {}
+        self.packed: dict[int, tuple[Nest, int]] = {}  # containers of `Value`s, by id
         self.shapes_used: set[int] = set()
 
-    def run(self, body: Callable[..., Any], args: Any, kwargs: Any) -> tuple[int, Exception | None]:
-        """Return the reference of the body's result, and the error that it ended in, if any."""
+    def run(self, body: Callable[..., Any], args: Any, kwargs: Any) -> int:
+        """Return the reference of the body's result. If it fails, `error` is set."""
         previous, self.root = recorder.set(self), sys._getframe()
         try:
             if kwargs:
                 kwargs = {name: self.wrap(arg) for name, arg in kwargs.items()}
-            output, error = self.refer_to_result(body(*map(self.wrap, args), **kwargs)), None
+            output = self.refer_to_result(body(*map(self.wrap, args), **kwargs))
             if self.rebuilt and any(nest.has_changed() for nest, _ in self.rebuilt.values()):
                 self.entries.clear()  # its ops would get the container as it was
                 raise TypeError(
@@ -44,17 +45,17 @@ class Recorder(Tape):
                     "caller would not see. Change a copy, and return that"
                 )
         except Exception as raised:
-            output, error = self.add_input(None), raised
+            if self.error is None:  # or else NumPy may have reported a refusal as its own error
+                self.error, self.failed_at = raised, len(self.entries)
         finally:
             recorder.reset(previous)
             self.rebuilt.clear()
+            self.packed.clear()
             self.close()
-        if self.refusal is not None:
-            # NumPy may swallow one refusal and run into another, or report it as its own error.
-            (error, count), self.refusal = self.refusal, None
-            del self.entries[count:]
-            output = self.add_input(None)
-        return output, error
+        if self.error is None:
+            return output
+        del self.entries[self.failed_at :]
+        return self.add_input(None)
 
     def record(self, kernel: Kernel, frame: FrameType, *operands: Any) -> Any:
         """Add a node for the line that `frame` is running, and return its `Value`."""
@@ -136,9 +137,17 @@ class Recorder(Tape):
         return self.pack(nest, site) if original is None else self.shared_input(original)
 
     def pack(self, nest: Nest, site: Site) -> int:
+        """Build a container when the function runs: just once, as an op may change it."""
+        earlier, reference = self.packed.get(id(nest.container), (None, 0))
+        if earlier is not None and not earlier.has_changed():
+            return reference
         children = [self.refer(child, site) for child in nest.children]
         kernel = object_kernels.pack_kernel(type(nest.container).__name__)
-        return self.append(kernel, site, self.shared_input(nest.layout()), *children)._reference
+        reference = self.append(
+            kernel, site, self.shared_input(nest.layout()), *children
+        )._reference
+        self.packed[id(nest.container)] = nest, reference
+        return reference
 
     def refer_to_result(self, result: Any) -> int:
         if type(result) is not Value and type(result) not in SCALARS:
@@ -183,10 +192,6 @@ class Recorder(Tape):
         rebuilt = nest.rebuild(self.wrap)
         self.rebuilt[id(rebuilt)] = scan(rebuilt), None if nest.holds(Value) else nest.container
         return rebuilt
-
-    def given(self, value: Value) -> Any:
-        """Return the outside value that `value` stands for."""
-        return self.inputs[~value._reference]
 
     def known(self, value: Value, relies_on_shape: bool = True) -> Any:
         """Return something of `value`'s length, shape and dtype, or `shapes.UNKNOWN`."""

@@ -57,9 +57,7 @@ class Scheduler:
 
         self.error: Exception | None = None
         self.failed_at = self.stopped_after = len(values)
-        self.skipped: dict[
-            int, set[type]
-        ] = {}  # each with the errors that `catch` is known to take
+        self.skipped: dict[int, set[type]] = {}  # with the errors that `catch` is known to take
 
     async def run(self, done: int) -> None:
         """Run all but the first `done` steps."""
@@ -145,9 +143,10 @@ class Scheduler:
         del self.ops[step.index]
         self.blocking_ops -= step.node.kernel.blocks
         self.trace(step, start, "task")
-        try:
+        error = asyncio.CancelledError() if task.cancelled() else task.exception()
+        if error is None:
             self.finish(step, task.result())
-        except BaseException as error:
+        else:
             self.handle(step, error)
             self.stop_later_steps()
         self.alarm.set()

@@ -94,6 +94,8 @@ def _in_miniature(kernel: Kernel, *args: Any) -> Any:
         hollow(tuple(small[n] for n in arg.shape), arg.dtype) if type(arg) is _Array else arg
         for arg in args
     ]
+    if "ddof" in kernel.keywords:  # it could exceed a small length, and draw a warning
+        miniatures[kernel.keywords.index("ddof") - len(kernel.keywords)] = 0
     with np.errstate(all="ignore"):
         result = apply(kernel, miniatures)
     if not isinstance(result, np.ndarray | np.generic) or result.dtype.kind not in "biufc":

@@ -5,13 +5,14 @@ are the key under which the plan is cached. A reference is an entry's number, or
 """
 
 import contextvars
+import sys
 from collections.abc import Sequence
 from types import FrameType
 from typing import Any, NoReturn
 
 import numpy as np
 
-from aiorun.errors import FailedPreconditionError, user_line
+from aiorun.errors import FailedPreconditionError
 from aiorun.functions import borrowing, shapes
 from aiorun.functions.bytecode import Errstate, Guard, code_info
 from aiorun.functions.nests import Nest, restore
@@ -46,7 +47,8 @@ class Tape:
         self.bases: list[Any] = []  # borrowed only while the body runs
         self.containers: dict[int, Nest] = {}  # as they were, by reference
         self.stand_ins: dict[int, Any] = {}
-        self.refusal: tuple[Exception, int] | None = None
+        self.error: Exception | None = None  # the first refusal, or what the body raised
+        self.failed_at = 0  # how many entries came before it
 
         self.root: FrameType | None = None  # the frame that calls the body, while it does
         self.ambient = current_errstate()
@@ -58,9 +60,9 @@ class Tape:
     def refuse(self, problem: str) -> NoReturn:
         """Raise a `TypeError` that the call will end in, even if the body catches it."""
         self.check_open()
-        error = TypeError(f"{user_line()}: {problem}")
-        self.refusal = self.refusal or (error, len(self.entries))
-        raise error
+        if self.error is None:
+            self.error, self.failed_at = TypeError(f"{_user_line()}: {problem}"), len(self.entries)
+        raise self.error
 
     def check_open(self) -> None:
         if self.root is None:
@@ -104,6 +106,11 @@ class Tape:
                 "this is inside `try`, but is computed after the body has left that block. Use "
                 "`value.catch(Error, default)`, or move the block into an op"
             )
+        if Guard.WITH in guard and current_errstate() is self.ambient:
+            self.refuse(
+                "this is inside `with`, but is computed after the body has left that block. Use "
+                "`np.errstate` or `value.catch`, or move the block into an op"
+            )
 
     def add_input(self, value: Any) -> int:
         self.inputs.append(value)
@@ -114,24 +121,22 @@ class Tape:
         """Return the same reference each time for one object, so that equal nodes can merge."""
         reference = self.references.get(id(value))
         if reference is None:
-            reference = self.references[id(value)] = self.add_input(value)
-            if isinstance(value, np.ndarray):
-                self.borrow(value)
+            taken = self.borrow(value) if isinstance(value, np.ndarray) else value
+            reference = self.references[id(value)] = self.add_input(taken)
         return reference
 
     def argument_input(self, array: Any) -> int:
         """Take an array argument. Its base stays writable: others may be filling the rest of it."""
         if id(array) not in self.references:
-            self.references[id(array)] = self.add_input(array)
-            borrowing.borrow(array, self.borrowed)
+            self.references[id(array)] = self.add_input(borrowing.borrow(array, self.borrowed))
         return self.references[id(array)]
 
-    def borrow(self, array: Any) -> None:
+    def borrow(self, array: Any) -> Any:
         """Borrow a captured array. `table[0]` is a new view each time, so guard `table` too."""
-        borrowing.borrow(array, self.borrowed)
-        base = array.base
-        if isinstance(base, np.ndarray):
-            borrowing.borrow(base, self.bases)
+        taken = borrowing.borrow(array, self.borrowed)
+        if isinstance(array.base, np.ndarray):
+            borrowing.borrow(array.base, self.bases)
+        return taken
 
     def container_input(self, nest: Nest) -> int:
         """Take a container of plain values, which the body may go on to change."""
@@ -178,6 +183,14 @@ class Tape:
             else:
                 known[wanted] = shapes.infer(kernel, [known[operand] for operand in operands])
         return known[reference]
+
+
+def _user_line() -> str:
+    """Return the line that called into aiorun, or into the NumPy function that did."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("aiorun.", "numpy.")):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
 def _settings() -> Errstate:

@@ -72,13 +72,21 @@ class Value:
         return self._tape.record(GETITEM, _getframe(1), self, index)
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        self._tape.record(SETITEM, _getframe(1), self, index, value)
+        frame = _getframe(1)
+        if not _instruction(frame).startswith("STORE_"):  # `shuffle` would swap views of rows
+            self._tape.refuse(
+                "compiled code is changing this value item by item. Do it in an op, or for a "
+                "shuffle write `value[rng.permutation(len(value))]`"
+            )
+        self._tape.record(SETITEM, frame, self, index, value)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(f"a Value has no attribute {name!r}")
-        if self._reference < 0 and type(given := self._tape.given(self)) is np.ndarray:
-            getattr(given, name)  # so that `hasattr` tells the truth
+        if not hasattr(np.ndarray, name):
+            known = self._tape.known(self, relies_on_shape=False)
+            if type(known) is np.ndarray and known.ndim:
+                getattr(known, name)  # raises, so that `hasattr` tells the truth
         return self._tape.record(GETATTR, _getframe(1), self, name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -118,7 +126,7 @@ class Value:
         return self._tape.record(_ROUND, _getframe(1), self, digits)
 
     def __copy__(self) -> Any:
-        return self.copy()
+        return self._tape.record(_COPY, _getframe(1), self)
 
     def __deepcopy__(self, memo: object) -> Any:
         return self._tape.record(_DEEPCOPY, _getframe(1), self)
@@ -211,13 +219,18 @@ def _is_callback(arg: Any) -> bool:
     return callable(arg) and not isinstance(arg, Value | type | np.ufunc)
 
 
+def _instruction(frame: Any) -> str:
+    name: str = dis.opname[frame.f_code.co_code[frame.f_lasti]]
+    return name
+
+
 def _is_formatting(frame: Any) -> bool:
     """Whether `repr` is making text for the program, as in `f"{value!r}"`, not for a debugger."""
-    instruction = dis.opname[frame.f_code.co_code[frame.f_lasti]]
-    return instruction in ("FORMAT_VALUE", "CONVERT_VALUE", "FORMAT_SIMPLE", "BINARY_OP")
+    return _instruction(frame) in ("FORMAT_VALUE", "CONVERT_VALUE", "FORMAT_SIMPLE", "BINARY_OP")
 
 
 _ROUND = Kernel(name="round", fn=round)
+_COPY = Kernel(name="copy", fn=copy.copy)
 _DEEPCOPY = Kernel(name="deepcopy", fn=copy.deepcopy, aliases=())
 
 _REFUSALS = {

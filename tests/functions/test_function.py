@@ -3,12 +3,14 @@
 import asyncio
 import collections
 import contextlib
+import copy
 import dataclasses
 import gc
 import inspect
 import itertools
 import logging
 import math
+import operator
 import pickle
 import random
 import time
@@ -245,7 +247,12 @@ def accumulates(x):
 
 def swallows_the_refusal(x):
     with contextlib.suppress(TypeError):
-        float(x[0, 0])
+        float(x)
+
+
+def numpy_in_with(x):
+    with warnings.catch_warnings(action="ignore"):
+        return np.log(x)
 
 
 def op_in_try(x):
@@ -295,7 +302,11 @@ def numpy_in_try(x):
         (adds_in_place, "borrowed"),
         (assigns, "borrowed"),
         (accumulates, "borrowed"),
-        (swallows_the_refusal, "inside `try`|item"),
+        (swallows_the_refusal, "item"),
+        (numpy_in_with, "inside `with`"),
+        (lambda x: np.r_[x, x], "np.stack"),
+        (lambda x: np.ma.masked_less(x, 0), "np.asarray"),
+        (lambda x: operator.setitem(x + 1, 0, x[1]), "item by item"),
         (op_in_try, "catch"),
         (op_in_with, "catch"),
         (op_in_finally, "catch"),
@@ -378,6 +389,94 @@ async def test_an_array_is_borrowed_until_its_last_call_returns():
         await call
         assert view.flags.writeable
     assert base.flags.writeable
+
+
+class ForeignMemory:
+    """Lends its memory as a torch tensor does, with no buffer that NumPy can check for writing."""
+
+    def __init__(self):
+        self.memory = np.zeros(4)
+        self.__array_interface__ = self.memory.__array_interface__
+
+
+async def test_an_array_on_another_librarys_memory_is_guarded_and_stays_writable():
+    x, captured = np.asarray(ForeignMemory()), np.asarray(ForeignMemory())
+    body = aiorun.function(lambda x: (x + captured, x, x[1:]))
+    for call in body, body.trace(x):
+        results = await call(x)
+        assert all(array.flags.writeable for array in (x, captured, *results))
+    with pytest.raises(ValueError, match="read-only"):
+        await aiorun.function(lambda x: x[1:].fill(1))(x)
+    assert x.flags.writeable and not x.any()
+
+
+async def test_a_view_that_its_owner_made_read_only_stays_so():
+    x = np.zeros(4)
+    view = x[:2]
+    view.flags.writeable = False
+    await aiorun.function(lambda x, view: (x + 1, view))(x, view)
+    assert not view.flags.writeable
+
+
+@pytest.mark.filterwarnings("ignore:you are shuffling")
+async def test_a_shuffle_is_refused_rather_than_left_to_repeat_rows():
+    with pytest.raises(TypeError, match="permutation"):
+        await aiorun.function(lambda x: np.random.default_rng(0).shuffle(x.copy()))(matrix())
+
+
+async def test_questions_about_a_computed_array_get_numpys_answers():
+    def body(x):
+        y = x + 1
+        return (
+            hasattr(y, "toarray"),
+            hasattr(y, "T"),
+            y.std(0, ddof=3).shape,
+            copy.copy(y.T).strides,
+        )
+
+    with warnings.catch_warnings(action="error"):
+        assert await aiorun.function(body)(matrix()) == body(matrix())
+
+
+async def test_ops_share_a_list_of_values_that_the_body_made():
+    append, count = aiorun.op(list.append), aiorun.op(len)
+
+    @aiorun.function
+    def body():
+        items = [echo(1)]
+        append(items, 2)
+        return count(items), items
+
+    assert await body() == (2, [1, 2])
+
+
+@aiorun.op(concurrent=True)
+async def reject(value):
+    raise ValueError
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda x: x + np.ones(3),
+        lambda x: (echo(x), reject(x)),
+        lambda x: reject(x).catch(ValueError, 0),
+        lambda x: float(x),
+        lambda x: (x + 1, 1 / 0),
+    ],
+)
+async def test_a_failure_leaves_no_cycle_that_holds_the_arguments(body):
+    x = np.ones(4)
+    alive = weakref.ref(x)
+    gc.disable()
+    try:
+        with contextlib.suppress(ValueError, TypeError, ZeroDivisionError):
+            await aiorun.function(body)(x)
+        del x
+        await asyncio.sleep(0)
+        assert alive() is None
+    finally:
+        gc.enable()
 
 
 async def test_an_op_sees_a_list_as_it_was_at_that_line():
