@@ -32,13 +32,13 @@ async def _call_blocking(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -
 
 
 @functools.lru_cache(maxsize=256)
-def method_kernel(keywords: tuple[str, ...]) -> Kernel:
+def method_kernel(keywords: tuple[str, ...], form: Form = Form.METHOD) -> Kernel:
     """Calls its first operand, a method that may block or change its object: `reply.json()`."""
     return Kernel(
         name="call",
         fn=_call_blocking,
         keywords=keywords,
-        form=Form.METHOD,
+        form=form,
         effect=Effect.CONCURRENT,
         is_async=True,
         blocks=True,

@@ -17,7 +17,7 @@ from aiorun.functions.recording_state import recorder
 from aiorun.functions.tape import Tape, current_errstate
 from aiorun.functions.value import Value, new_value
 from aiorun.graph.costs import SCALARS
-from aiorun.graph.kernel import Kernel
+from aiorun.graph.kernel import Form, Kernel
 from aiorun.graph.site import NOWHERE, Site
 
 
@@ -74,20 +74,6 @@ class Recorder(Tape):
         value._tape = self
         value._reference = len(self.entries)
         self.entries.append(tuple(entry))
-        return value
-
-    def record_operator(self, kernel: Kernel, frame: FrameType, left: Any, right: Any) -> Any:
-        """`record`, unrolled for two operands and no write, which is most of what bodies do."""
-        if frame is self.frame and current_errstate() is self.errstate:
-            site = self.sites[frame.f_lasti]
-        else:
-            site = self.locate(frame)
-        a = left._reference if type(left) is Value and left._tape is self else self.refer(left)
-        b = right._reference if type(right) is Value and right._tape is self else self.refer(right)
-        value = Value()
-        value._tape = self
-        value._reference = len(self.entries)
-        self.entries.append((kernel, site, a, b))
         return value
 
     def append(self, kernel: Kernel, site: Site, *references: int) -> Value:
@@ -192,6 +178,15 @@ class Recorder(Tape):
         rebuilt = nest.rebuild(self.wrap)
         self.rebuilt[id(rebuilt)] = scan(rebuilt), None if nest.holds(Value) else nest.container
         return rebuilt
+
+    def is_opaque(self, value: Value) -> bool:
+        """Whether `value` is, or is part of, an op's result or an outside object of any type."""
+        reference = value._reference
+        while reference >= 0 and self.entries[reference][0].form is Form.ACCESS:
+            reference = self.entries[reference][2]
+        if reference < 0:
+            return not isinstance(self.inputs[~reference], np.ndarray)
+        return bool(self.entries[reference][0].is_async)
 
     def known(self, value: Value, relies_on_shape: bool = True) -> Any:
         """Return something of `value`'s length, shape and dtype, or `shapes.UNKNOWN`."""

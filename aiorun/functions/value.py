@@ -13,8 +13,9 @@ from aiorun.errors import FailedPreconditionError
 from aiorun.functions import object_kernels, shapes
 from aiorun.functions.bytecode import unpacking_count
 from aiorun.functions.recording_state import recorder
+from aiorun.functions.tape import current_errstate
 from aiorun.graph import numpy_kernels
-from aiorun.graph.kernel import CATCH, ITEM, Kernel
+from aiorun.graph.kernel import CATCH, ITEM, Form, Kernel
 from aiorun.graph.numpy_kernels import GETATTR, GETITEM, SETITEM
 
 if TYPE_CHECKING:
@@ -174,6 +175,10 @@ class _Method(Value):
             return tape.record_effect(name, frame, self, args, kwargs)
         if name in ("resize", "setflags"):
             tape.refuse(f"`{name}` would change the array itself. Reshape it, or do this in an op")
+        if name in ("put", "take") and "out" not in kwargs and tape.is_opaque(self._owner):
+            # It may be a queue's or a client's, so must not be dropped, merged or left unawaited.
+            kernel = object_kernels.method_kernel(tuple(kwargs), Form.OTHER)
+            return tape.record(kernel, frame, self, *args, *kwargs.values())
         kernel = numpy_kernels.function_kernel(name, 1 + len(args), tuple(kwargs))
         return tape.record(kernel, frame, self._owner, *args, *kwargs.values())
 
@@ -265,12 +270,24 @@ def _in_place(kernel: Kernel) -> Callable[[Value, Any], Any]:
     return lambda self, other: self._tape.record(kernel, _getframe(1), self, other)
 
 
-def _binary(kernel: Kernel) -> Callable[[Value, Any], Any]:
-    return lambda self, other: self._tape.record_operator(kernel, _getframe(1), self, other)
+def _binary(kernel: Kernel, reflected: bool = False) -> Callable[[Value, Any], Any]:
+    """`Recorder.record`, unrolled for two operands and no write: most of what bodies do."""
 
+    def record(self: Value, other: Any) -> Any:
+        tape, frame = self._tape, _getframe(1)
+        if frame is tape.frame and current_errstate() is tape.errstate:
+            site = tape.sites[frame.f_lasti]
+        else:
+            site = tape.locate(frame)
+        a = self._reference
+        b = other._reference if type(other) is Value and other._tape is tape else tape.refer(other)
+        value = Value()
+        value._tape = tape
+        value._reference = len(tape.entries)
+        tape.entries.append((kernel, site, b, a) if reflected else (kernel, site, a, b))
+        return value
 
-def _reflected(kernel: Kernel) -> Callable[[Value, Any], Any]:
-    return lambda self, other: self._tape.record_operator(kernel, _getframe(1), other, self)
+    return record
 
 
 def _refusal(problem: str) -> Callable[..., NoReturn]:
@@ -298,7 +315,7 @@ def _install() -> None:
         members[f"__{name}__"] = _binary(make(name, ufunc))
     for name, ufunc in numpy_kernels.BINARY_OPERATORS.items():
         members[f"__{name}__"] = _binary(make(name, ufunc))
-        members[f"__r{name}__"] = _reflected(make(name, ufunc))
+        members[f"__r{name}__"] = _binary(make(name, ufunc), reflected=True)
         members[f"__i{name}__"] = _in_place(make(name, ufunc, in_place=True))
     for name in ("shape", "ndim", "size", "nbytes", "dtype", "itemsize"):
         members[name] = _metadata(name)

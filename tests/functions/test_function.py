@@ -450,6 +450,28 @@ async def test_ops_share_a_list_of_values_that_the_body_made():
     assert await body() == (2, [1, 2])
 
 
+async def test_a_method_that_shares_its_name_with_an_arrays_keeps_its_effect():
+    class Tickets:
+        def __init__(self):
+            self.numbers = itertools.count()
+
+        def take(self):
+            return next(self.numbers)
+
+    @aiorun.function
+    def body(queue):
+        tickets, array = echo(Tickets()), echo(np.arange(4) + aiorun.lazy(0))
+        square = array.reshape(2, 2)
+        tickets.take()
+        array.put(0, 9)
+        echo(queue).put("job")
+        return tickets.take() + tickets.take(), square.sum(), array.take([0, 1]).tolist()
+
+    queue = asyncio.Queue()
+    assert await body(queue) == (3, 15, [9, 1])
+    assert queue.get_nowait() == "job"
+
+
 @aiorun.op(concurrent=True)
 async def reject(value):
     raise ValueError
