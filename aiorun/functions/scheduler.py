@@ -11,6 +11,7 @@ step by step, and the earliest failure is the one raised: so it does not depend 
 import asyncio
 import contextlib
 import functools
+import math
 import threading
 import time
 from typing import Any
@@ -19,7 +20,7 @@ from aiorun import tracing
 from aiorun.cancellation import CancelToken, current_token
 from aiorun.errors import FailedPreconditionError
 from aiorun.functions.plan import Plan, Step
-from aiorun.graph.costs import CHEAP
+from aiorun.graph.costs import CHEAP, WORTH_SHARING
 from aiorun.graph.kernel import CATCH, SKIPPED
 from aiorun.runtime import Runtime
 from aiorun.workers.slots import Slots
@@ -47,7 +48,8 @@ class Scheduler:
         self.heavy: list[Step] = []
         self.coroutines: list[Step] = []
         self.blocking: list[Step] = []
-        self.costs: dict[int, float] = {}  # of the cheap ones
+        self.costs: dict[int, int] = {}  # of the kernels that are ready or running
+        self.load = 0  # their sum
 
         self.ops: dict[int, asyncio.Task[Any]] = {}
         self.blocking_ops = 0
@@ -123,12 +125,12 @@ class Scheduler:
                 self.start_op(step)
                 spent += OP_OVERHEAD
             else:
-                spent += self.costs.pop(step.index) + _BOOKKEEPING
+                spent += self.costs[step.index] + _BOOKKEEPING
                 self.run_kernel(step, "loop")
         self.stop_later_steps()
-        # A worker that has yet to take a step counts as idle.
-        wanted = min(len(self.tokens) + len(self.heavy), self.runtime.inter_op_threads)
-        for _ in range(wanted - len(self.workers)):
+        with self.lock:
+            missing = self.missing_workers()
+        for _ in range(missing):
             worker = self.loop.create_task(self.employ_thread())
             self.workers.add(worker)
             worker.add_done_callback(self.on_worker_done)
@@ -185,14 +187,18 @@ class Scheduler:
                     return
                 step = stack.pop()
                 token = self.tokens[step.index] = CancelToken(parent)
-                shares = self.heavy and len(self.workers) < self.runtime.inter_op_threads
-                loop_has_work = shares or self.coroutines or self.blocking
+                loop_has_work = self.coroutines or self.blocking or self.missing_workers() > 0
             if loop_has_work or self.failed_at < self.stopped_after:
                 with contextlib.suppress(RuntimeError):  # the loop has closed
                     self.loop.call_soon_threadsafe(self.alarm.set)
             token.run(self.run_kernel, step, "thread")
 
     # On either
+
+    def missing_workers(self) -> int:
+        """One for each heavy step, as far as there is enough work to share."""
+        steps, shares = len(self.tokens) + len(self.heavy), math.ceil(self.load / WORTH_SHARING)
+        return min(steps, shares, self.runtime.inter_op_threads) - len(self.workers)
 
     def run_kernel(self, step: Step, device: str) -> None:
         if step.index in self.skipped:
@@ -221,6 +227,7 @@ class Scheduler:
     def finish(self, step: Step, result: Any) -> None:
         with self.lock:
             self.tokens.pop(step.index, None)
+            self.load -= self.costs.pop(step.index, 0)
             if self.readers[step.index]:
                 self.values[step.index] = result
             for follower in reversed(self.release(step)):
@@ -245,11 +252,11 @@ class Scheduler:
         skipped = step.index in self.skipped
         if step.is_async and not skipped:
             (self.blocking if step.node.kernel.blocks else self.coroutines).append(step)
-        elif (cost := 0.0 if skipped else step.cost(step.gather(self.values))) <= CHEAP:
-            self.costs[step.index] = cost
-            self.cheap.append(step)
         else:
-            self.heavy.append(step)
+            bound = 0 if skipped else step.cost(step.gather(self.values))
+            cost = self.costs[step.index] = int(min(WORTH_SHARING, bound))
+            self.load += cost
+            (self.cheap if cost <= CHEAP else self.heavy).append(step)
 
     def handle(self, step: Step, raised: BaseException) -> None:
         """Skip ahead to each `catch` that takes the error, or else fail."""

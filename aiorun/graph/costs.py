@@ -13,6 +13,7 @@ import numpy as np
 Cost = Callable[[Sequence[Any]], float]
 
 CHEAP = 100_000.0  # the most that one kernel may cost on the loop
+WORTH_SHARING = 6e6  # less work than this does not repay bringing in another thread
 CALL = 500.0  # any call of NumPy
 UNKNOWN = math.inf
 

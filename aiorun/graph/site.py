@@ -23,6 +23,7 @@ Step = Callable[[Sequence[Any]], Any]
 _STUBS = {
     "unary": "lambda v, fn, a: fn(v[a])",
     "binary": "lambda v, fn, a, b: fn(v[a], v[b])",
+    "positional": "lambda v, fn, args: fn(*args(v))",
     "function": "lambda v, fn, args, kwargs: fn(*args(v), **kwargs(v))",
     "method": "lambda v, name, a, args, kwargs: getattr(v[a], name)(*args(v), **kwargs(v))",
 }
@@ -81,14 +82,15 @@ class Site:
         """Return the step that calls `kernel` on the values numbered `inputs`."""
         fn, count = kernel.fn, len(inputs) - len(kernel.keywords)
         named = tuple(zip(kernel.keywords, inputs[count:], strict=True))
-        if not named and not isinstance(fn, str) and count in (1, 2):
+        kwargs = functools.partial(_gather_keywords, named)
+        if isinstance(fn, str):
+            step = self._stub("method", fn, inputs[0], gatherer(inputs[1:count]), kwargs)
+        elif named:
+            step = self._stub("function", fn, gatherer(inputs[:count]), kwargs)
+        elif count in (1, 2):
             step = self._stub("unary" if count == 1 else "binary", fn, *inputs)
         else:
-            kwargs = functools.partial(_gather_keywords, named)
-            if isinstance(fn, str):
-                step = self._stub("method", fn, inputs[0], gatherer(inputs[1:count]), kwargs)
-            else:
-                step = self._stub("function", fn, gatherer(inputs[:count]), kwargs)
+            step = self._stub("positional", fn, gatherer(inputs))
         return np.errstate(**dict(self.errstate))(step) if self.errstate else step
 
     def _stub(self, stub: str, *defaults: Any) -> Step:

@@ -8,7 +8,7 @@ so that every warning and error is NumPy's own.
 import contextlib
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,10 +17,8 @@ from aiorun.graph import costs
 from aiorun.graph.kernel import Kernel
 from aiorun.graph.numpy_kernels import GETITEM, element_cost
 from aiorun.graph.program import Node
-from aiorun.graph.site import apply, gatherer
+from aiorun.graph.site import Step, apply, gatherer
 from aiorun.optimizer.blocks import SMALLEST_BLOCKED, run_in_blocks
-
-_WORTH_BLOCKS = 6e6  # estimated nanoseconds; less work does not repay setting blocks up
 
 
 def fused_kernel(
@@ -44,6 +42,27 @@ def fused_kernel(
     )
 
 
+class _Temporaries(list[Any]):
+    """Values that are let go of as they are read for the last time.
+
+    An operator then holds the only reference, and NumPy computes into that array, as it does for
+    the temporaries of `a * b + c`.
+    """
+
+    last_reads: set[int]
+
+    def pace(self, steps: Iterable[Any], last_reads: Iterable[set[int]]) -> Iterator[Any]:
+        for step, self.last_reads in zip(steps, last_reads, strict=True):
+            yield step
+        self.last_reads = set()
+
+    def __getitem__(self, slot: Any) -> Any:
+        value = super().__getitem__(slot)
+        if type(slot) is int and slot in self.last_reads:
+            self[slot] = None
+        return value
+
+
 class _Fused:
     def __init__(
         self, is_scalar: Sequence[bool], nodes: Sequence[Node], results: Sequence[int]
@@ -63,10 +82,13 @@ class _Fused:
         last_use = {source: index for index, node in numbered.items() for source in node.inputs}
         slots, spare, count = list(range(len(is_scalar))), list[int](), len(is_scalar)
         self.steps = []
+        self.last_reads: list[set[int]] = []  # the slots that each step is the last to need
         for index, node in numbered.items():
             step = node.site.bind(node.kernel, [slots[i] for i in node.inputs])
             dead = {i for i in node.inputs if i in numbered and last_use[i] == index}
             spare += [slots[i] for i in dead.difference(results)]
+            spent = {slots[i] for i in dead.difference(results) if node.inputs.count(i) == 1}
+            self.last_reads.append(spent)
             slots.append(spare.pop() if spare else (count := count + 1) - 1)
             self.steps.append((slots[index], step))
         self.blame = {step: node for (_, step), node in zip(self.steps, nodes, strict=True)}
@@ -94,10 +116,14 @@ class _Fused:
             values[index] = owner[key]
         return values
 
-    def run(self, *args: Any) -> Any:
+    def run(self, *args: Any, frugally: bool = False) -> Any:
         values = [*args, *self.empty_slots]
+        steps: Iterable[tuple[int, Step]] = self.steps
+        if frugally:
+            values = _Temporaries(values)
+            steps = values.pace(steps, self.last_reads)
         try:
-            for slot, step in self.steps:
+            for slot, step in steps:
                 values[slot] = step(values)
         except Exception as error:
             self.blame[step].blame(error)
@@ -105,11 +131,10 @@ class _Fused:
         return self.get_results(values)
 
     def run_heavy(self, *args: Any) -> Any:
-        size = self.size(args)
-        if SMALLEST_BLOCKED <= size < costs.UNKNOWN and size * self.element_cost >= _WORTH_BLOCKS:
+        if costs.WORTH_SHARING <= self.cost(args) < costs.UNKNOWN:
             with contextlib.suppress(Exception):
                 return self.run_by_shape(args)
-        return self.run(*args)
+        return self.run(*args, frugally=True)
 
     def run_by_shape(self, args: Sequence[Any]) -> Any:
         """Run the steps of each shape together, smallest first, as broadcasting only enlarges."""
@@ -123,6 +148,12 @@ class _Fused:
                 raise NotImplementedError("broadcasting shrinks this step to nothing")
             shapes[index] = shape
             stages.setdefault(shape, {})[index] = node
+        sizes = {shape: math.prod(shape) for shape in stages}
+        work = sum(
+            sizes[shapes[i]] * element_cost(n.kernel.name) for i, n in self.arithmetic.items()
+        )
+        if work < costs.WORTH_SHARING or max(sizes.values()) < SMALLEST_BLOCKED:
+            raise NotImplementedError("the costly steps are on small operands")
         kept = set(self.results)
         for index, node in self.arithmetic.items():
             kept.update(i for i in node.inputs if shapes[i] != shapes[index])
@@ -132,8 +163,8 @@ class _Fused:
             flag: "ignore" if modes[flag] == "ignore" else "raise" for flag in np.geterr()
         }
         with np.errstate(**traps):
-            for shape in sorted(stages, key=lambda shape: (math.prod(shape), len(shape))):
-                if math.prod(shape) >= SMALLEST_BLOCKED:
+            for shape in sorted(stages, key=lambda shape: (sizes[shape], len(shape))):
+                if sizes[shape] >= SMALLEST_BLOCKED:
                     run_in_blocks(stages[shape], shape, values, kept)
                 else:
                     for index, node in stages[shape].items():

@@ -361,3 +361,14 @@ async def test_thousands_of_ops_wait_together():
 def test_a_function_serves_one_loop_after_another():
     function = aiorun.function(lambda x: np.tile(echo(x), 2).sum())
     assert [asyncio.run(function(np.ones(2))) for _ in range(2)] == [4, 4]
+
+
+async def test_a_little_work_is_not_spread_over_threads():
+    body, events = aiorun.function(lambda x: [x[x > k].sum() for k in range(4)]), []
+    async with aiorun.Runtime(inter_op_threads=4):
+        with tracing.listen(events.append):
+            await body(np.arange(50_000))
+    pooled = [e for e in events if e.category == "node" and e.details["device"] == "thread"]
+    spans = sorted((event.start, event.end) for event in pooled)
+    assert len(spans) >= 4
+    assert all(first[1] <= second[0] for first, second in itertools.pairwise(spans))

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import aiorun
 from aiorun.functions import executor, scheduler
+from aiorun.graph import costs
 from aiorun.optimizer import blocks, fused
 
 DTYPES = ["float64", "float32", "float32", "float16", "int64", "int8", "uint8", "bool", "complex64"]
@@ -153,7 +154,7 @@ def test_optimized_equals_unoptimized_equals_numpy(in_blocks, monkeypatch):
             monkeypatch.setattr(module, "CHEAP", 0)
         for module in fused, blocks:
             monkeypatch.setattr(module, "SMALLEST_BLOCKED", 16)
-        monkeypatch.setattr(fused, "_WORTH_BLOCKS", 0)
+        monkeypatch.setattr(costs, "WORTH_SHARING", 0)
     optimizing = aiorun.Runtime(optimizer=aiorun.OptimizerConfig(fail_on_error=True))
     plain = aiorun.Runtime(optimizer=aiorun.OptimizerConfig(passes=()))
 

@@ -184,3 +184,20 @@ async def test_blocks_need_little_but_the_output_and_keep_to_their_threads(threa
         finally:
             tracemalloc.stop()
     assert 1 <= len(seen) <= threads
+
+
+async def test_arrays_too_small_for_blocks_share_one_temporary_as_in_numpy():
+    def peak_of(result):
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.reset_peak()
+        np.testing.assert_array_equal(result, 5)
+        return peak
+
+    body, x = aiorun.function(lambda x: (x * 2 + 1) * 3 - 4), np.ones(100_000)
+    await body(x)
+    tracemalloc.start()
+    try:
+        ours = peak_of(await body(x))
+        assert ours < peak_of(body.fn(x)) + x.nbytes / 2
+    finally:
+        tracemalloc.stop()
