@@ -106,7 +106,6 @@ class _Walk:
 
     def run(self, block: Block, worker: int) -> None:
         values = self.values.copy()
-        shape: tuple[int, ...] = ()
         for index, array in self.arrays:
             cuts = [cut if length > 1 else slice(None) for cut, length in zip(block, array.shape)]  # noqa: B905
             values[index] = array[tuple(cuts)]
@@ -121,5 +120,7 @@ class _Walk:
             for fn, gather, slot, fills in self.steps:
                 if fills:
                     fn(*gather(values), out=values[slot])
+                elif slot in self.buffers:  # its new array serves as well as the buffer
+                    values[slot] = fn(values)
                 else:
                     values[slot][...] = fn(values)
