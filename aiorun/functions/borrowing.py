@@ -61,19 +61,23 @@ def explain(error: BaseException) -> None:
         add_note(error, _ADVICE)
 
 
-def unlock_views(result: Any, borrowed: list[Array], inputs: list[Any]) -> None:
+def unlock_views(result: Any, borrowed: list[Array], arguments: Any) -> None:
     """Make writable each array in `result` that is read-only for being a view of a borrowed one."""
     if not borrowed or (type(result) is np.ndarray and result.base is None):
         return
     nest = scan(result)
     owners = {id(array if array.base is None else array.base) for array in borrowed}
-    given = set(map(id, inputs))
-    for view in nest.leaves() if type(nest) is Nest else (result,):
-        if isinstance(view, np.ndarray) and id(view.base) in owners and not view.flags.writeable:
-            repeats = any(n > 1 and not step for n, step in zip(view.shape, view.strides))  # noqa: B905
-            with _lock, contextlib.suppress(ValueError):
-                if id(view) not in _borrowers and id(view) not in given and not repeats:
-                    _unlock(view)
+    views = [
+        view
+        for view in (nest.leaves() if type(nest) is Nest else (result,))
+        if isinstance(view, np.ndarray) and id(view.base) in owners and not view.flags.writeable
+    ]
+    given = set(map(id, scan(arguments).leaves())) if views else set()  # their owner's choice
+    for view in views:
+        repeats = any(n > 1 and not step for n, step in zip(view.shape, view.strides, strict=True))
+        with _lock, contextlib.suppress(ValueError):
+            if id(view) not in _borrowers and id(view) not in given and not repeats:
+                _unlock(view)
 
 
 def _unlock(array: Array) -> None:

@@ -86,7 +86,7 @@ class Function(Generic[R]):
                 result = await planner.run_early(tape.inputs, runtime)
             if tape.error is not None:
                 raise tape.error
-            borrowing.unlock_views(result, tape.borrowed, tape.inputs)
+            borrowing.unlock_views(result, tape.borrowed, (args, kwargs))
             return result
         except ValueError as raised:
             borrowing.explain(raised)

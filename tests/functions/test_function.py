@@ -410,11 +410,12 @@ async def test_an_array_on_another_librarys_memory_is_guarded_and_stays_writable
     assert x.flags.writeable and not x.any()
 
 
-async def test_a_view_that_its_owner_made_read_only_stays_so():
+async def test_a_returned_view_is_writable_unless_its_owner_said_otherwise():
     x = np.zeros(4)
     view = x[:2]
     view.flags.writeable = False
-    await aiorun.function(lambda x, view: (x + 1, view))(x, view)
+    body = aiorun.function(lambda x, view: (x + CAPTURED, CAPTURED[0], view))
+    assert (await body(x, view))[1].flags.writeable
     assert not view.flags.writeable
 
 
