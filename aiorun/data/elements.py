@@ -53,7 +53,7 @@ def detach(item: Any, depth: int = _DEPTH, objects: bool = False) -> Any:
 
     With `objects`, columns and dataclasses are copied too.
     """
-    kind = type(item)
+    kind: type = type(item)
     if kind in ATOMS or not depth:
         return item
     if kind is np.ndarray:
