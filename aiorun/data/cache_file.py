@@ -73,21 +73,31 @@ class _FileShelf:
         return None
 
     def read(self, start: int) -> Iterator[Sequence[Any]]:
-        passed = 0
         try:
-            while (frame := self._read_frame())[0]:
-                size, count = frame
-                if passed + count <= start:
-                    self._file.seek(size, os.SEEK_CUR)
-                else:
+            if start:  # the counts of skipped frames have no checksum, so check their sum first
+                first = self._file.tell()
+                for _ in self._frames():
+                    pass
+                self._file.seek(first)
+            for passed, size, count in self._frames():
+                if not start or passed + count > start:
                     yield _as_run(self._read_value(size), count)[max(0, start - passed) :]
-                passed += count
-            if frame[1] != passed:
-                raise DataLossError(f"it has {passed} elements instead of {frame[1]}")
         except DataLossError as error:
             raise DataLossError(
                 f"cannot read the cache {self._path}: {error}. Delete it to have it made again"
             ) from error
+
+    def _frames(self) -> Iterator[tuple[int, int, int]]:
+        """Stop at each frame's value, and yield the elements before it, its size and its count."""
+        passed = 0
+        while (frame := self._read_frame())[0]:
+            size, count = frame
+            end = self._file.tell() + size
+            yield passed, size, count
+            self._file.seek(end)
+            passed += count
+        if frame[1] != passed:
+            raise DataLossError(f"it has {passed} elements instead of {frame[1]}")
 
     def _read_frame(self) -> tuple[int, int]:
         if len(data := self._file.read(_FRAME.size)) == _FRAME.size:
