@@ -172,7 +172,7 @@ class Cluster:
         if self._closed:
             return _closed_error()
         if isinstance(problem, ModuleNotFoundError):
-            advice = "install aiorun-dataflow[cluster] here, on the scheduler and on the workers"
+            advice = 'pip install "aiorun-dataflow[cluster]" here and throughout the cluster'
             error = FailedPreconditionError(f"cannot use a cluster ({problem}): {advice}")
         else:
             reason = str(problem) or "it does not answer"

@@ -53,6 +53,9 @@ async def assert_resumes(make, every=1):
             seen += step
             states.append(await iterator.save())
         at_the_end = await iterator.save()
+        for position in 0, len(seen) // 2:  # in a used iterator too
+            await iterator.restore(states[position])
+            assert await read(iterator) == seen[position:], position
     for position in range(0, len(states), every):
         assert await outcomes(make(), state=states[position]) == seen[position:], position
     assert await outcomes(make(), state=at_the_end) == []
