@@ -11,6 +11,7 @@ import asyncio
 import hashlib
 import json
 import os
+import sys
 from pathlib import Path
 
 from aiorun import Dataset
@@ -62,4 +63,7 @@ if __name__ == "__main__":
     parser.add_argument("source", help="a JSON Lines file, or a glob")
     parser.add_argument("target", type=Path, help="the file to write")
     parser.add_argument("--every", type=int, default=1000, help="results for each checkpoint")
-    asyncio.run(run(**vars(parser.parse_args())))
+    try:
+        asyncio.run(run(**vars(parser.parse_args())))
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -52,7 +52,8 @@ def rank(question, ports):
 
 def serve(seconds, answer):
     async def handle(reader, writer):
-        with contextlib.closing(writer):
+        # Some versions of asyncio print a traceback for each handler that Ctrl-C cancels.
+        with contextlib.closing(writer), contextlib.suppress(asyncio.CancelledError):
             await reader.readline()
             if seconds is None:
                 await reader.read()  # until the client gives up
@@ -77,4 +78,7 @@ async def main(question):
 
 
 if __name__ == "__main__":
-    asyncio.run(main(" ".join(sys.argv[1:]) or "why do cats purr"))
+    try:
+        asyncio.run(main(" ".join(sys.argv[1:]) or "why do cats purr"))
+    except KeyboardInterrupt:
+        sys.exit(130)

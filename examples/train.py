@@ -7,6 +7,7 @@ It needs PyTorch and Pillow.
 """
 
 import argparse
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -134,4 +135,8 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the scratch folder goes
+    try:
+        main()
+    except KeyboardInterrupt:
+        sys.exit(130)

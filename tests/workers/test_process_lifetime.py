@@ -256,3 +256,20 @@ def test_a_server_outlives_a_worker_that_is_stopped():
     ):
         wait_until_gone(client.get("/stuck").json())
         assert client.get("/next").json() == 1
+
+
+def test_a_shared_array_outlives_a_replaced_worker_and_leaves_no_warning():
+    with script("""
+        shared = aiorun.shared_array(1, int)
+        @process
+        def add_one(die):
+            shared[0] += 1
+            return os._exit(1) if die else int(shared[0])
+        async def main():
+            async with aiorun.Runtime(processes=1):
+                await asyncio.gather(add_one(True), return_exceptions=True)
+                print(await add_one(False))
+        asyncio.run(main())
+    """) as parent:
+        assert parent.communicate() == ("2\n", "")
+    assert not list(Path("/dev/shm").glob(f"aiorun*{parent.pid}*"))
