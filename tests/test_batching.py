@@ -5,6 +5,7 @@ import inspect
 import os
 import random
 import threading
+import traceback
 import weakref
 
 import cloudpickle
@@ -218,6 +219,65 @@ async def test_a_pure_batch_is_split_to_find_the_culprits(make):
     assert errors[0].__context__ is None
 
 
+@pytest.mark.parametrize("width", [1, 100_000])
+@pytest.mark.parametrize(
+    ("pack", "unpack"),
+    [
+        (lambda rows: rows, lambda row: row),
+        (lambda rows: [{"pair": (row, 0)} for row in rows], lambda result: result["pair"][0]),
+    ],
+)
+async def test_a_reused_output_buffer_gives_nobody_anothers_result(width, pack, unpack):
+    buffer = np.empty((2, width))
+
+    @aiorun.batched(max_size=2)
+    def predict(items):
+        buffer[: len(items)] = np.array(items)[:, None]
+        return pack(buffer[: len(items)])
+
+    results = await all_of(predict, range(5))
+    assert [unpack(result).mean() for result in results] == [0, 1, 2, 3, 4]
+
+
+class RefusalError(Exception):
+    def __init__(self, *, status):
+        super().__init__(f"status {status}")
+        self.status = status
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        RefusalError(status=422),
+        FileNotFoundError(2, "missing", "weights"),
+        np.exceptions.AxisError(3, 2),
+        ExceptionGroup("both", [KeyError(1)]),
+    ],
+)
+async def test_a_batchs_error_carries_nothing_from_one_caller_to_another(error):
+    @aiorun.batched
+    async def predict(items):
+        raise error
+
+    async def call(name):
+        try:
+            raise LookupError(f"{name}'s secret")
+        except LookupError:
+            try:
+                await predict(name)
+            except Exception as raised:
+                raised.add_note(f"{name}'s note")
+                return raised
+
+    first, second = await asyncio.gather(call("Ann"), call("Bob"))
+    assert (type(first), str(first)) == (type(error), str(error))
+    assert getattr(first, "status", None) == getattr(error, "status", None)
+    report = "".join(traceback.format_exception(first))
+    assert "raise error" in report
+    assert "Bob" not in report
+    assert "Ann" not in "".join(traceback.format_exception(second))
+
+
 async def test_any_other_batch_is_never_run_again():
     seen = []
 
@@ -244,7 +304,13 @@ async def test_a_model_cannot_stop_the_loop_or_pass_for_a_cancellation(error):
 
 @pytest.mark.parametrize(
     ("returned", "message"),
-    [([1], "1 results for a batch of 2"), (None, "not NoneType"), ({1: 1, 2: 2}, "not dict")],
+    [
+        ([1], "1 results for a batch of 2"),
+        (None, "not NoneType"),
+        ({1: 1, 2: 2}, "not dict"),
+        ((["cat", "dog"], [0.9, 0.8]), "not tuple"),
+        (type("Table", (list,), {"columns": ()})(["label", "score"]), "not Table"),
+    ],
 )
 async def test_wrong_results_are_a_clear_error(returned, message):
     results = await all_of(aiorun.batched(lambda items: returned, pure=True), [1, 2])

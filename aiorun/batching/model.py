@@ -4,16 +4,22 @@ import copy
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Mapping, Set, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set, Sized
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from aiorun.cancellation import check_cancelled
 from aiorun.config import Effect
 from aiorun.errors import InvalidArgumentError, name_of
 from aiorun.functions.op import Op
 from aiorun.graph.purity import all_immutable, all_plain, prove
+from aiorun.runtime import current_runtime
 
 _POLL_SECONDS = 0.05
+_BYTES_TO_COPY_ON_THE_LOOP = 1 << 20
+# These have a length and can be iterated, but not by item.
+_NOT_BY_ITEM = (Mapping, Set, str, bytes, tuple)
 
 
 class BoundModel(NamedTuple):
@@ -22,13 +28,14 @@ class BoundModel(NamedTuple):
     op: Any  # an `Op`
     pure: bool
 
-    def results_of(self, returned: Any, count: int) -> list[Any]:
-        """Return one result for each of `count` items."""
+    async def results_of(self, returned: Any, count: int) -> list[Any]:
+        """Return one result for each of `count` items, which the next batch cannot overwrite."""
         name = self.op.name
-        if not isinstance(returned, Sized) or isinstance(returned, Mapping | Set | str | bytes):
+        is_table = hasattr(returned, "columns")
+        if not isinstance(returned, Sized) or isinstance(returned, _NOT_BY_ITEM) or is_table:
             raise TypeError(
                 f"{name} must return a list or an array with a result for each item, "
-                f"not {type(returned).__name__}"
+                f"not {type(returned).__name__}. For several outputs, return list(zip(a, b))"
             )
         results = list(returned)  # type: ignore[call-overload]
         if len(results) != count:
@@ -36,7 +43,9 @@ class BoundModel(NamedTuple):
                 f"{name} returned {len(results)} results for a batch of {count}: it must return "
                 "one for each item, in order"
             )
-        return results  # type: ignore[no-any-return]
+        if sum(view.nbytes for view in _views_in(results)) > _BYTES_TO_COPY_ON_THE_LOOP:
+            return await current_runtime().run_blocking(list, map(_detached, results))
+        return list(map(_detached, results))
 
     def is_proven_for(self, items: list[Any]) -> bool:
         """Whether a call with `items` provably has no effect."""
@@ -75,6 +84,27 @@ class Model:
             op = copy.copy(op)
             op.kernel = functools.partial(_in_turn, turn, op.kernel)
         return BoundModel(op, self._pure)
+
+
+def _is_view(result: Any) -> bool:
+    return isinstance(result, np.ndarray | np.void) and result.base is not None
+
+
+def _views_in(results: Iterable[Any]) -> Iterator[Any]:
+    for result in results:
+        if type(result) in (tuple, dict):
+            yield from _views_in(result.values() if type(result) is dict else result)
+        elif _is_view(result):
+            yield result
+
+
+def _detached(result: Any) -> Any:
+    """Copy the views in `result`: models reuse their output buffers."""
+    if type(result) is tuple:
+        return tuple(map(_detached, result))
+    if type(result) is dict:
+        return {key: _detached(value) for key, value in result.items()}
+    return result.copy() if _is_view(result) else result
 
 
 def _in_turn(turn: threading.Semaphore, kernel: Callable[..., Any], items: list[Any]) -> Any:

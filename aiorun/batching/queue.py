@@ -17,6 +17,7 @@ from aiorun import tracing
 from aiorun.batching.model import BoundModel
 from aiorun.errors import FailedPreconditionError, ResourceExhaustedError, contain
 from aiorun.runtime import Runtime
+from aiorun.workers.remote_errors import duplicate
 
 _HEAD_START_TURNS = 3  # of the loop: what a new task needs to hand a call to a thread
 
@@ -121,7 +122,7 @@ class Queue:
                 self._advance()
             raise
         if isinstance(result, BaseException):
-            raise contain(result)
+            raise contain(duplicate(result))  # other callers may have the same one
         return result
 
     def _remove(self, group: _Group, request: _Request) -> None:
@@ -222,7 +223,7 @@ class Queue:
             results = None if await self._may_split(items) else [error] * len(items)
         else:
             try:
-                results = model.results_of(returned, len(items))
+                results = await model.results_of(returned, len(items))
             except Exception as error:
                 results = [error] * len(items)
         if results is None:

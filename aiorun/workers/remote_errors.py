@@ -24,6 +24,24 @@ def portable(error: BaseException) -> Any:
     return _Portable(error, {})
 
 
+def duplicate(error: BaseException) -> BaseException:
+    """Return a copy of `error`, so that raising it leaves no frame, note or context on the other.
+
+    A class that cannot be made without its constructor, as some extensions', is not copied.
+    """
+    kind = type(error)
+    try:
+        twin = _construct(kind, _builtin_base(kind).__reduce__(error)[1])
+    except Exception:
+        return error
+    chain = error.__cause__, error.__context__, error.__suppress_context__
+    attributes = dict(_attributes(error))
+    if hasattr(error, "__notes__"):
+        attributes["__notes__"] = list(error.__notes__)
+    _fill(twin, (attributes, [], chain))
+    return twin.with_traceback(error.__traceback__)
+
+
 def without_frames_of(error: BaseException, *modules: str) -> BaseException:
     """Drop the outermost frames of `error` that belong to these modules."""
     trace = error.__traceback__
