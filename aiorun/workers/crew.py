@@ -174,10 +174,15 @@ class Crew:
             try:
                 job.run()
                 if start is not None:
-                    tracing.emit("pool", name_of(job.fn), start, pool=self.name, task=id(job))
+                    tracing.emit("pool", self._label(job), start, pool=self.name, task=id(job))
             except BaseException as error:  # from a done-callback or a listener
                 _report(error)
             worker.job = job = None
+
+    def _label(self, job: Job) -> str:
+        """Our own functions' names would mean nothing in a profile, so those take the pool's."""
+        ours = str(getattr(job.fn, "__module__", "")).startswith("aiorun.")
+        return self.name if ours else name_of(job.fn)
 
     def _take(self, worker: Worker) -> Job | None:
         while True:

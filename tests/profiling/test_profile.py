@@ -41,7 +41,8 @@ async def test_it_records_each_kind_of_work():
         await asyncio.gather(predict(1), predict(2))
         await Dataset.range(3).map(fetch).batch(2).to_list()
         await aiorun.parallel_for(2, max, block_size=1)
-    assert "abs" in names(p, "pool")
+        await Dataset.from_generator(lambda: "ab").to_list()
+    assert set(names(p, "pool")) - {"schedule"} == {"abs", "aiorun-compute", "aiorun-generator"}
     assert "fetch" in names(p, "op")
     assert names(p, "function") == ["score"]
     assert len(names(p, "node")) == 2
@@ -162,11 +163,13 @@ def slow_source():
         (Dataset.range(4), slowly, "the consumer"),
     ],
 )
-def test_it_names_a_pipelines_slow_step(warm, dataset, consume, culprit):
-    with profile() as p:
-        for element in dataset:
+def test_it_names_a_pipelines_slow_step_as_its_stats_do(warm, dataset, consume, culprit):
+    with profile() as p, dataset.iterator() as iterator:
+        for element in iterator:
             consume(element)
     assert culprit in p.bottleneck().partition(" is limited by ")[2]
+    stage = iterator.stats().bottleneck
+    assert culprit in (stage.name if stage else "the consumer")
 
 
 def test_a_consumer_that_leaves_early_is_timed_until_it_does(warm):
