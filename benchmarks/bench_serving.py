@@ -1,9 +1,12 @@
-"""A NumPy model behind FastAPI, loaded by wrk over loopback. Arguments choose servers by name.
+"""A NumPy model behind FastAPI, loaded by wrk over loopback. Arguments choose servers by name,
+or the parts "streams" and "overload".
 
 wrk shares the machine's cores with each server.
 """
 
+import asyncio
 import contextlib
+import functools
 import http.client
 import importlib.util
 import os
@@ -18,6 +21,9 @@ from typing import NamedTuple
 
 import psutil
 
+from aiorun.workers.cpus import available_cpus
+from benchmarks.harness import compare
+
 ROUNDS = 3
 
 # wrk's clients wait for each answer. Many that pause between requests come near to a fixed rate.
@@ -30,21 +36,28 @@ function done(summary, latency)
 end
 """
 
-# A name, the app and its setting, and BLAS's threads if they are limited.
+# `install` makes both of these settings. Peers run with them, and with the first alone, since the
+# second does not suit every one.
+BLAS = {"OPENBLAS_NUM_THREADS": str(max(1, available_cpus() - 1))}
+BOTH = BLAS | {"SWITCH_SECONDS": "0.0005"}
+
+# A name, the app with its argument, and the process's settings.
 SERVERS = [
-    ("aiorun.batched", "aiorun_batched", None),
-    ("aiorun.op, unbatched", "aiorun_op", None),
-    ("def route", "def_route", None),
-    ("def route, 1 BLAS thread", "def_route", 1),
-    ("batched, 5 ms (its default)", "batched 5", None),
-    ("batched, 1 ms", "batched 1", None),
-    ("batched, 1 ms, 1 BLAS thread", "batched 1", 1),
-    ("batched, 0 ms (spins when idle)", "batched 0", None),
-    ("batched, 0 ms, 1 BLAS thread", "batched 0", 1),
-    ("LitServe, 20 ms, 1 BLAS thread", "litserve 20", 1),
-    ("LitServe, 1 ms, 1 BLAS thread", "litserve 1", 1),
-    ("no model", "no_model", None),
-    ("no model, with install", "no_model install", None),
+    ("aiorun.batched", "aiorun_batched", {}),
+    ("aiorun.batched, neither setting", "aiorun_untuned", {}),
+    ("aiorun.op, unbatched", "aiorun_op", {}),
+    ("def route", "def_route", {}),
+    ("def route, BLAS", "def_route", BLAS),
+    ("def route, BLAS + switch", "def_route", BOTH),
+    ("batched, 5 ms (its default)", "batched 5", {}),
+    ("batched, 1 ms, BLAS", "batched 1", BLAS),
+    ("batched, 1 ms, BLAS + switch", "batched 1", BOTH),
+    ("batched, 0 ms (spins), BLAS", "batched 0", BLAS),
+    ("batched, 0 ms, BLAS + switch", "batched 0", BOTH),
+    ("LitServe, 20 ms, BLAS + switch", "litserve 20", BOTH),
+    ("LitServe, 1 ms, BLAS + switch", "litserve 1", BOTH),
+    ("no model", "no_model", {}),
+    ("no model, with install", "no_model install", {}),
 ]
 
 
@@ -59,21 +72,21 @@ class Load(NamedTuple):
 def ask(port, method, path, body=None):
     with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=30)) as client:
         client.request(method, path, body, {"Content-Type": "application/json"})
-        return client.getresponse().status
+        response = client.getresponse()
+        return response.status, response.read()
 
 
 @contextlib.contextmanager
-def running(app, blas_threads=None):
+def running(app, environment=None):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     name, *settings = app.split()
-    limit = {"OPENBLAS_NUM_THREADS": str(blas_threads)} if blas_threads else {}
     command = [sys.executable, "-m", "benchmarks.serving_apps", name, str(port), *settings]
-    server = psutil.Popen(command, env=os.environ | limit, stdout=subprocess.DEVNULL)
+    server = psutil.Popen(command, env=os.environ | (environment or {}), stdout=subprocess.DEVNULL)
     try:
         while True:
             with contextlib.suppress(OSError):
-                if ask(port, "POST", "/predict", '{"row": 0}') == 200:
+                if ask(port, "POST", "/predict", '{"row": 0}')[0] == 200:
                     break
             if server.poll() is not None:
                 sys.exit(f"{app} did not start")
@@ -108,14 +121,36 @@ def typical(port, clients):
 
 def throughput(servers):
     print(f"\nA model of 5 M weights\n  {'':<34}{'1 client':>12}{'128 clients':>14}{'p99':>12}")
-    for name, app, blas_threads in servers:
+    for name, app, environment in servers:
         package = app.split()[0]
         if package in ("batched", "litserve") and not importlib.util.find_spec(package):
             print(f"  skipping {name}: not installed (`make peers` installs it)")
             continue
-        with running(app, blas_threads) as (_, port):
-            one, many = typical(port, 1), typical(port, 128)
+        with running(app, environment) as (_, port):
+            one, many = load(port, 1), typical(port, 128)
         print(f"  {name:<34}{one.good:>10,.0f}/s{many.good:>12,.0f}/s{many.p99 * 1e3:>9,.0f} ms")
+
+
+def streams():
+    routes = {
+        "DatasetResponse": "dataset",
+        "StreamingResponse, a write a line": "lines",
+        "StreamingResponse, joined by hand": "joined",
+    }
+    with running("streams") as (_, port):
+
+        def read(route, count, times):
+            for _ in range(times):
+                assert ask(port, "GET", f"/{route}?count={count}")[1].count(b"\n") == count
+
+        for title, count, times, items in [
+            ("Lines of one long NDJSON stream", 30_000, 1, 30_000),
+            ("Streams of 10 lines", 10, 50, 50),
+        ]:
+            reads = {
+                name: functools.partial(read, route, count, times) for name, route in routes.items()
+            }
+            asyncio.run(compare(title, reads, items=items))
 
 
 def overload():
@@ -125,14 +160,14 @@ def overload():
 
         def check_health():
             start = time.perf_counter()
-            assert ask(port, "GET", "/health") == 200
+            assert ask(port, "GET", "/health")[0] == 200
             delays.append(time.perf_counter() - start)
             memory.append(server.memory_info().rss / 2**20)
             time.sleep(0.01)
 
         # The requests that are served take 128 to 192 clients out of circulation.
         pause_ms = round((clients - 160) / (2.1 * peak) * 1e3)
-        result = load(port, clients, 12, pause_ms, check_health)
+        result = load(port, clients, 10, pause_ms, check_health)
     delays = delays[len(delays) // 10 :]  # at first, all the clients connect at once
     print(
         f"\nOverload: {result.offered:,.0f}/s offered to a capacity of {peak:,.0f}/s\n"
@@ -147,6 +182,8 @@ def main(words):
         return print("skipping the serving benchmark: wrk is not installed")
     if servers := [each for each in SERVERS if any(word in each[0] for word in words or [""])]:
         throughput(servers)
+    if not words or "streams" in words:
+        streams()
     if not words or "overload" in words:
         overload()
 

@@ -1,14 +1,21 @@
 """The servers that bench_serving loads: `python -m benchmarks.serving_apps NAME PORT [SETTING]`."""
 
+import json
+import os
 import sys
 
 import numpy as np
 import uvicorn
 from fastapi import FastAPI
+from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
+from pydantic_core import to_json
 
 import aiorun
 import aiorun.fastapi
+
+if "SWITCH_SECONDS" in os.environ:  # at import, so that it reaches LitServe's workers too
+    sys.setswitchinterval(float(os.environ["SWITCH_SECONDS"]))
 
 rng = np.random.default_rng(0)
 ROWS = rng.standard_normal((256, 1024), np.float32)
@@ -30,10 +37,10 @@ def slow_model(rows):
     return model(rows * 8)[: len(rows)]
 
 
-def serve(predict, port, install=False):
+def serve(predict, port, install=False, runtime=None):
     app = FastAPI()
     if install:
-        aiorun.fastapi.install(app)
+        aiorun.fastapi.install(app, runtime)
 
     @app.post("/predict")
     async def route(query: Query):
@@ -54,6 +61,10 @@ def aiorun_batched(port):
     serve(aiorun.batched(model), port, install=True)
 
 
+def aiorun_untuned(port):
+    serve(aiorun.batched(model), port, install=True, runtime=aiorun.Runtime())
+
+
 def aiorun_op(port):
     serve(aiorun.op(lambda row: model([row])[0]), port, install=True)
 
@@ -67,6 +78,38 @@ def no_model(port, install=""):
         return row
 
     serve(nothing, port, bool(install))
+
+
+def streams(port):
+    app = FastAPI()
+    aiorun.fastapi.install(app)
+    app.post("/predict")(lambda: "up")
+
+    def hit(number):
+        return {"id": number, "score": number / 7}
+
+    @app.get("/dataset")
+    async def dataset(count: int):
+        return aiorun.fastapi.DatasetResponse(aiorun.Dataset.range(count).map(hit))
+
+    @app.get("/lines")
+    async def lines(count: int):
+        async def body():
+            for number in range(count):
+                yield json.dumps(hit(number)) + "\n"
+
+        return StreamingResponse(body())
+
+    @app.get("/joined")
+    async def joined(count: int):
+        async def body():
+            for start in range(0, count, 1000):
+                numbers = range(start, min(count, start + 1000))
+                yield b"".join([to_json(hit(number)) + b"\n" for number in numbers])
+
+        return StreamingResponse(body())
+
+    run(app, port)
 
 
 def def_route(port):
