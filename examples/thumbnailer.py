@@ -9,7 +9,6 @@ hangs costs one request and one worker. Uploads, pixels and the queue are all bo
 """
 
 import argparse
-import asyncio
 import contextlib
 import io
 from typing import Annotated
@@ -20,7 +19,7 @@ from PIL import Image, ImageOps
 from starlette.exceptions import HTTPException  # far quicker for a worker to import than FastAPI
 
 import aiorun
-from aiorun.fastapi import cancel_on_disconnect, install
+from aiorun.fastapi import cancel_on_disconnect, install, max_requests
 
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF")
 MAX_UPLOAD_BYTES = 16 * 2**20
@@ -49,16 +48,15 @@ def shrink(data, size):
 
 app = FastAPI(title="Thumbnailer", max_body_size=MAX_UPLOAD_BYTES)
 install(app, deadline=30, warm_processes=True)
-places = asyncio.Semaphore(MAX_REQUESTS)
 
 
-# Nothing is written, so it is safe to stop when the client leaves.
-@app.post("/thumbnail", dependencies=[Depends(cancel_on_disconnect)])
+# Nothing is written, so it is safe to stop when the client leaves. The handler reads the body
+# itself, so a request that is refused takes up no memory.
+@app.post(
+    "/thumbnail", dependencies=[Depends(max_requests(MAX_REQUESTS)), Depends(cancel_on_disconnect)]
+)
 async def thumbnail(request: Request, size: Annotated[int, Query(ge=1, le=1024)] = 128):
-    if places.locked():  # refuse before the upload takes up any memory
-        raise aiorun.ResourceExhaustedError
-    async with places:
-        return Response(await shrink(await request.body(), size), media_type="image/webp")
+    return Response(await shrink(await request.body(), size), media_type="image/webp")
 
 
 if __name__ == "__main__":

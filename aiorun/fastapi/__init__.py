@@ -6,7 +6,12 @@ except ModuleNotFoundError as error:
     error.add_note("aiorun.fastapi needs an extra: pip install 'aiorun-dataflow[fastapi]'")
     raise
 
-from aiorun.fastapi.dependencies import cancel_on_disconnect, finish_on_disconnect, get_runtime
+from aiorun.fastapi.dependencies import (
+    cancel_on_disconnect,
+    finish_on_disconnect,
+    get_runtime,
+    max_requests,
+)
 from aiorun.fastapi.installation import install
 from aiorun.fastapi.responses import DatasetResponse
 
@@ -16,4 +21,5 @@ __all__ = [
     "finish_on_disconnect",
     "get_runtime",
     "install",
+    "max_requests",
 ]

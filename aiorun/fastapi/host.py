@@ -5,8 +5,9 @@ import contextlib
 import multiprocessing
 import os
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable
 
+from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from aiorun.errors import FailedPreconditionError
@@ -76,12 +77,17 @@ class Hosted:
         if scope["type"] == "lifespan":
             return await self.app(scope, receive, send)
         stream_errors = scope.setdefault(STREAM_ERRORS, [])
+        withheld = False
 
-        def forward(message: Message) -> Awaitable[None]:
+        async def forward(message: Message) -> None:
             # `BaseHTTPMiddleware` gives a failed stream a normal end before it passes the error on.
-            if stream_errors and message["type"] == "http.response.body":
+            nonlocal withheld
+            if stream_errors and message["type"] == "http.response.start":
+                withheld = _looks_whole(message)  # the error that follows then gives 500
+            elif stream_errors and message["type"] == "http.response.body":
                 message = {**message, "more_body": True}
-            return send(message)
+            if not withheld:
+                await send(message)
 
         host = self.host
         host.requests.add(forward)
@@ -90,6 +96,11 @@ class Hosted:
                 await self.app(scope, receive, forward)
         finally:
             host.requests.remove(forward)
+
+
+def _looks_whole(start: Message) -> bool:
+    """Whether middleware has gathered a stream into a successful response of known length."""
+    return start["status"] < 400 and "content-length" in Headers(raw=start.get("headers", []))
 
 
 async def _make_room_for_the_loop(runtime: Runtime, stack: contextlib.AsyncExitStack) -> None:

@@ -82,7 +82,9 @@ class DatasetResponse(Response):
                 await _race(_until_gone(scope, receive), self._write(iterator, wire))
             await wire.send(_body(b"", more=False))
         except ClientDisconnect:
-            if not wire.started:  # middleware expects an answer, even if nobody hears it
+            if wire.started:  # the dataset may have raised it, with the client still there
+                scope.get(STREAM_ERRORS, []).append(ClientDisconnect)
+            else:  # middleware expects an answer, even if nobody hears it
                 with contextlib.suppress(ClientDisconnect):
                     await refusal(CLIENT_LEFT)(scope, receive, wire.send)
         except Exception as error:

@@ -17,9 +17,9 @@ from fastapi.testclient import TestClient
 from pydantic import BaseModel
 
 import aiorun
-from aiorun.fastapi import cancel_on_disconnect, get_runtime, install
+from aiorun.fastapi import DatasetResponse, cancel_on_disconnect, get_runtime, install, max_requests
 from aiorun.workers.cpus import available_cpus
-from tests.fastapi.servers import in_process, installed, serve
+from tests.fastapi.servers import in_process, installed, leaving, serve
 from tests.waiting import until
 
 
@@ -208,6 +208,34 @@ async def test_overload_and_deadlines_pass_through_middleware_and_mounts(prefix)
             await client.get(f"{prefix}/own")
 
 
+@pytest.mark.parametrize("path", ["/op", "/stream"])
+async def test_max_requests_refuses_only_its_own_routes_until_a_place_is_free(path):
+    app, entered, limited = installed(), asyncio.Event(), [Depends(max_requests(1))]
+    app.get("/health")(lambda: "ok")
+    app.get("/quick", dependencies=limited)(lambda: "ok")
+
+    @app.get("/op", dependencies=limited)
+    @aiorun.op
+    async def hang(number: int = 1):
+        if number:
+            entered.set()
+            await asyncio.Event().wait()
+
+    @app.get("/stream", dependencies=limited)
+    async def stream():
+        return DatasetResponse(aiorun.Dataset.range(2).map(hang))
+
+    async with serve(app) as client:
+        async with leaving(client, "GET", path):
+            await entered.wait()
+            refused = await client.get("/quick")
+            assert (refused.status_code, refused.headers["retry-after"]) == (503, "1")
+            assert (await client.get("/health")).status_code == 200
+        async with asyncio.timeout(30):
+            while (await client.get("/quick")).status_code != 200:
+                await asyncio.sleep(0.01)
+
+
 async def test_the_apps_own_exception_handler_wins():
     app = with_failing_routes(installed())
     app.add_exception_handler(aiorun.ResourceExhaustedError, lambda *_: JSONResponse({}, 429))
@@ -331,6 +359,8 @@ def test_misuse_is_refused():
         install(FastAPI(), 5)
     with pytest.raises(ValueError, match="deadline"):
         install(FastAPI(), deadline=0)
+    with pytest.raises(ValueError, match="count"):
+        max_requests(0)
     with pytest.raises(RuntimeError, match="already"):
         install(installed())
     app = FastAPI()

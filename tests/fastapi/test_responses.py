@@ -6,8 +6,9 @@ import json
 import httpx
 import numpy as np
 import pytest
-from fastapi import BackgroundTasks, FastAPI, HTTPException, Request
+from fastapi import BackgroundTasks, FastAPI, HTTPException, Request, Response
 from fastapi.testclient import TestClient
+from starlette.requests import ClientDisconnect
 
 import aiorun
 from aiorun import Dataset
@@ -148,6 +149,25 @@ async def test_a_later_error_never_looks_like_an_end(app, format, expected, capl
             async for text in reply.aiter_text():
                 received += text
     assert received == expected
+    assert "secret" in caplog.text
+
+
+async def test_a_datasets_own_client_disconnect_never_looks_like_an_end(app):
+    async with serve(streaming(app, failing_at(1, ClientDisconnect()))) as client:
+        with pytest.raises(httpx.RemoteProtocolError):
+            await client.get("/")
+
+
+async def test_middleware_that_gathers_the_body_cannot_pass_off_a_part_as_the_whole(caplog):
+    app = streaming(installed(), failing_at(1, OSError("secret")), "bytes")
+
+    @app.middleware("http")
+    async def gather(request, call_next):
+        response = await call_next(request)
+        return Response(b"".join([piece async for piece in response.body_iterator]))
+
+    async with serve(app) as client:
+        assert (await client.get("/")).status_code == 500
     assert "secret" in caplog.text
 
 
