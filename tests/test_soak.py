@@ -9,6 +9,7 @@ The seed fixes the work and the faults that are dealt to it. Their timing is lef
 
 import asyncio
 import contextlib
+import ctypes
 import gc
 import os
 import random
@@ -310,6 +311,8 @@ async def kill_a_worker(rng, counts, strangers):
 
 def use_of_resources():
     gc.collect()
+    with contextlib.suppress(AttributeError):  # glibc keeps freed memory in each thread's arena
+        ctypes.CDLL(None).malloc_trim(0)
     process = psutil.Process()
     worker_bytes = 0
     for pid in child_ids():
