@@ -13,6 +13,7 @@ import gc
 import importlib
 import os
 import signal
+import sys
 import threading
 import time
 from pathlib import Path
@@ -37,6 +38,10 @@ def pytest_configure(config):
     on_uvloop, debug = config.getoption("uvloop"), config.getoption("asyncio_debug")
     if not (on_uvloop or debug):
         return
+    if on_uvloop and debug and sys.version_info >= (3, 12):
+        raise pytest.UsageError(
+            "uvloop's debug mode crashes on an async generator that is dropped: run each on its own"
+        )
     if on_uvloop:  # it logs what a signal handler raises and goes on, so an alarm ends no test
         config.option.timeout_method = "thread"
     new_loop = importlib.import_module("uvloop" if on_uvloop else "asyncio").new_event_loop
@@ -44,6 +49,7 @@ def pytest_configure(config):
     def new_event_loop():
         loop = new_loop()
         loop.set_debug(bool(debug))
+        loop.slow_callback_duration = 60  # on a busy machine, any step may be slow
         return loop
 
     # Loop policies, which did this, are deprecated.

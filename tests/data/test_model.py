@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from aiorun import AUTO, Dataset, OptimizerConfig, Runtime
 from tests.data.helpers import Failed, assert_resumes, outcomes, read
 
-BOOM = Failed(ZeroDivisionError("integer division or modulo by zero"))
+BOOM = Failed(pytest.raises(ZeroDivisionError, lambda: 0 // 0).value)  # its words vary by version
 calls = []
 
 

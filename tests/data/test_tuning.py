@@ -110,11 +110,11 @@ async def test_auto_raises_the_concurrency_of_calls_that_wait_and_remembers_it(k
 
     async def coroutine(x):
         with crowd:
-            return await asyncio.sleep(0.01, x)
+            return await asyncio.sleep(0.05, x)  # long enough to gain on a busy machine
 
     def blocking(x):
         with crowd:
-            return time.sleep(0.01) or x
+            return time.sleep(0.05) or x
 
     fn = {"coroutine": coroutine, "blocking": blocking}.get(kind, lambda x: coroutine(x))
     dataset = Dataset.counter().map(fn, AUTO)
