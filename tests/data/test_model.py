@@ -11,7 +11,9 @@ from hypothesis import strategies as st
 from aiorun import AUTO, Dataset, OptimizerConfig, Runtime
 from tests.data.helpers import Failed, assert_resumes, outcomes, read
 
-BOOM = Failed(pytest.raises(ZeroDivisionError, lambda: 0 // 0).value)  # its words vary by version
+with pytest.raises(ZeroDivisionError) as caught:  # its words depend on Python's version
+    0 // 0  # noqa: B018
+BOOM = Failed(caught.value)
 calls = []
 
 
