@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from aiorun.data.chunk import Chunk, Failure, State, failed
 from aiorun.data.elements import detach
 from aiorun.data.kernel import Outcome
-from aiorun.data.places import DRIVER, move_to
+from aiorun.data.places import DRIVER, TIME_SLICE, move_to
 from aiorun.data.run import Context
 from aiorun.data.runner import Runner
 from aiorun.data.stages.base import Node, Stage, load_object, noted
@@ -46,6 +46,7 @@ class MapStage(ReadAhead):
         self._workers = self._running = 0
         self._overlapping = self._pulling = self._input_ended = False
         source = node.input
+        self._on_demand = source.lazy and not overlaps
         self._gathers = overlaps and source.lazy
         if self._gathers:  # its elements come one at a time, and chunks must be made of them
             source = Prefetch(inputs=(source,), depth=source.depth, size=1, gathers=True)
@@ -65,12 +66,19 @@ class MapStage(ReadAhead):
         if self.should_overlap():
             await self.start()
             return await super().produce(need)
-        size = min(need, self.tuner.size) if self._waits_its_turn else self.tuner.size
-        if (chunk := await self._next_input(size)) is None:
-            return self.end()
-        chunks, _ = await self._compute(chunk, self.input.taken - len(chunk.items))
-        for each in chunks:
-            self.emit(each)
+        until = time.perf_counter() + TIME_SLICE
+        while True:
+            size = min(need, self.tuner.size) if self._waits_its_turn else self.tuner.size
+            if (chunk := await self._next_input(size)) is None:
+                return self.end()
+            chunks, _ = await self._compute(chunk, self.input.taken - len(chunk.items))
+            for each in chunks:
+                self.emit(each)
+            # An input that runs on demand gives one at a time. Make the rest on this same trip.
+            need -= 1
+            single = len(chunk.items) == 1 and not (chunks and chunks[0].failed)
+            if not (need and single and self._on_demand) or time.perf_counter() > until:
+                return
 
     async def _next_input(self, size: int) -> Chunk | None:
         source = self.input
