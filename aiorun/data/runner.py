@@ -15,6 +15,7 @@ from aiorun.data.tuning import Lessons, Tuner
 from aiorun.errors import WorkerCrashedError
 from aiorun.functions.site import Site
 from aiorun.parallel.placement import Workload
+from aiorun.workers import role
 
 if TYPE_CHECKING:
     from aiorun.data.stages.map import Map
@@ -52,6 +53,7 @@ class Runner:
         if first.is_async and node.may_run_ahead:
             tuner.overlap_coroutines()
         self._may_move = overlaps and node.on == "auto" and all(s.may_move for s in node.steps)
+        self._may_move &= role.device is None  # a worker has one core, so it starts no others
         self._chunked = not node.input.lazy or overlaps  # its input comes many at a time
         self._shipping: asyncio.Task[Shipped] | None = None
         self._in_processes = 0
