@@ -9,6 +9,7 @@ import uvicorn
 from fastapi import FastAPI
 
 import aiorun.fastapi
+from tests.waiting import until
 
 
 def installed(*, middleware=False, **options):
@@ -29,6 +30,15 @@ class Server(uvicorn.Server):
     async def main_loop(self):
         self.up.set()
         await self.stop.wait()
+
+    async def shutdown(self, sockets):
+        """Take uvicorn's steps, without its pauses of 0.1 s. The examples' tests use its own."""
+        for server in self.servers:
+            server.close()
+        for connection in list(self.server_state.connections):
+            connection.shutdown()
+        await until(lambda: not (self.server_state.connections or self.server_state.tasks))
+        await self.lifespan.shutdown()
 
 
 @contextlib.asynccontextmanager
