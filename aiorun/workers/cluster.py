@@ -146,7 +146,7 @@ class Cluster:
         self._keeper = asyncio.create_task(self._stay_connected())
 
     async def _stay_connected(self) -> None:
-        while True:
+        while not self._closed:  # a Dask client that is closing swallows a cancellation
             try:
                 from aiorun.workers.cluster_link import connect
 
@@ -159,7 +159,7 @@ class Cluster:
                         self._lose(error)
             except Exception as error:
                 self._lose(error)
-            await asyncio.sleep(_SECONDS_TO_RECONNECT)
+            await asyncio.sleep(0 if self._closed else _SECONDS_TO_RECONNECT)
 
     def _lose(self, problem: Exception) -> None:
         self._problem, self._link = problem, None

@@ -336,16 +336,16 @@ async def test_pure_work_that_kills_every_worker_is_given_up(runtime, machines):
     await until(lambda: not any(map(is_alive, machines.workers)))
 
 
-async def test_a_silent_scheduler_is_an_error(machines):
+async def test_a_silent_scheduler_is_an_error_and_does_not_hold_up_closing(machines):
     machines.scale(2)
-    with dask.config.set({TIMEOUT: "2s"}):
-        async with Runtime(cluster=machines.address):
-            os.kill(machines.scheduler, signal.SIGSTOP)
-            try:
+    try:
+        with dask.config.set({TIMEOUT: "2s"}):
+            async with Runtime(cluster=machines.address):
+                os.kill(machines.scheduler, signal.SIGSTOP)
                 with pytest.raises(FailedPreconditionError, match="does not answer"):
                     await remote(abs)(-1)
-            finally:
-                os.kill(machines.scheduler, signal.SIGCONT)
+    finally:
+        os.kill(machines.scheduler, signal.SIGCONT)
 
 
 async def test_a_lost_scheduler_is_an_error_until_it_is_back(runtime, machines, log):
