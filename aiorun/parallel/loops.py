@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, Generic, Literal, TypeVar
 
 from aiorun import tracing
@@ -17,6 +17,7 @@ from aiorun.parallel.moving import History, Mover
 from aiorun.parallel.process_blocks import ProcessCaller
 from aiorun.runtime import current_runtime
 from aiorun.workers import role
+from aiorun.workers.crew_owner import internal
 from aiorun.workers.jobs import check_plain_function
 from aiorun.workers.team import inside_block
 from aiorun.workers.thread_pool import ThreadPool
@@ -25,7 +26,7 @@ T = TypeVar("T")
 Where = Literal["auto", "thread", "process", "cluster"]
 
 
-async def parallel_for(
+def parallel_for(
     total: int,
     fn: Callable[..., T],
     *,
@@ -34,8 +35,8 @@ async def parallel_for(
     on: Where = "auto",
     with_worker_id: bool = False,
     seed: int | None = None,
-) -> list[T]:
-    """Call `fn(start, stop)` on blocks that cover `range(total)`; return the results in order.
+) -> Coroutine[Any, Any, list[T]]:
+    """Await `fn(start, stop)` on blocks that cover `range(total)`; return the results in order.
 
     An error or a cancellation stops the blocks that have not started, and no block is running
     when the call ends. If several blocks fail, the earliest block's error is raised.
@@ -55,13 +56,18 @@ async def parallel_for(
         seed: Pass each block a `numpy.random.Generator` of its own. The blocks then depend on
             `total` and `block_size` alone, so the result is the same on any machine.
     """
-    loop = _Loop(total, fn, cost_per_unit, block_size, on, with_worker_id, seed)
-    # The compute pool's workers may all be waiting for this very call, so it cannot queue there.
-    nested = inside_block() or loop.runtime.compute.current_thread_id() >= 0
-    if not (nested or loop.on in POOLS):
-        return await _run_to_its_end(loop.runtime.compute, loop.run)
-    with ThreadPool(1, "aiorun-parallel-for") as leader:  # idle by the time it is joined
-        return await _run_to_its_end(leader, loop.run)
+    line = user_line()  # now: in a task of its own, the caller is no longer on the stack
+
+    async def run() -> list[T]:
+        loop = _Loop(total, fn, cost_per_unit, block_size, on, with_worker_id, seed, line)
+        # The compute pool's workers may all be waiting for this call, so it cannot queue there.
+        nested = inside_block() or loop.runtime.compute.current_thread_id() >= 0
+        if not (nested or loop.on in POOLS):
+            return await _run_to_its_end(loop.runtime.compute, loop.run)
+        with _waiting_threads(1) as leader:  # idle by the time it is joined
+            return await _run_to_its_end(leader, loop.run)
+
+    return run()
 
 
 def parallel_for_sync(
@@ -83,7 +89,12 @@ def parallel_for_sync(
             "parallel_for_sync would block the running event loop: write `await parallel_for(...)`"
             ", or call this function through an op or `asyncio.to_thread`"
         )
-    return _Loop(total, fn, cost_per_unit, block_size, on, with_worker_id, seed).run()
+    return _Loop(total, fn, cost_per_unit, block_size, on, with_worker_id, seed, user_line()).run()
+
+
+def _waiting_threads(count: int) -> ThreadPool:
+    """Return threads that only wait for others, and so are no part of the CPU budget."""
+    return internal(ThreadPool(count, "aiorun-parallel-for"))
 
 
 async def _run_to_its_end(pool: ThreadPool, work: Callable[[], T]) -> T:
@@ -153,6 +164,7 @@ class _Loop(Generic[T]):
         on: Where,
         with_worker_id: bool,
         seed: int | None,
+        line: str,
     ) -> None:
         if callable(total):
             raise TypeError("the count comes first: write parallel_for(total, fn)")
@@ -166,7 +178,7 @@ class _Loop(Generic[T]):
         if seed is not None:
             seed = check_count("seed", seed, 0)
         self._body = _Body(fn, with_worker_id, seed)
-        self._line = user_line()
+        self._line = line
 
         self._total, self._cost, self._size = total, cost, block_size
         self.runtime = current_runtime()
@@ -198,8 +210,7 @@ class _Loop(Generic[T]):
         self._workers = self.runtime.pool(self.on).size
         cut = self._cut(blocks.CLUSTER if self.on == "cluster" else blocks.PROCESSES)
         call = ProcessCaller(self.runtime, self._body, self.on, pure)
-        # These threads only wait, each for one worker, so they are no part of the CPU budget.
-        with ThreadPool(self._workers, "aiorun-parallel-for") as waiters:
+        with _waiting_threads(self._workers) as waiters:
             return self._run_on(waiters, call, cut)
 
     def _cut(self, overheads: blocks.Overheads) -> Iterable[Block]:

@@ -1,6 +1,8 @@
 import asyncio
 import contextlib
 import os
+import subprocess
+import sys
 import threading
 import time
 import traceback
@@ -356,3 +358,25 @@ async def test_the_sync_form_refuses_to_block_an_event_loop():
 async def test_bad_arguments_are_refused(arguments, options, error, message):
     with pytest.raises(error, match=message):
         await parallel_for(*arguments, **options)
+
+
+async def test_an_error_names_the_callers_line_from_a_task_of_its_own():
+    with pytest.raises(ZeroDivisionError, match=f"called at {__file__}"):
+        await asyncio.gather(parallel_for(1, lambda start, stop: 1 / 0))
+
+
+def test_exit_does_not_wait_for_an_abandoned_loop():
+    script = """
+import asyncio, threading, time, aiorun
+began = aiorun.shared_array(1)
+def block(start, stop):
+    began[0] = 1
+    while True:
+        aiorun.check_cancelled()
+        time.sleep(0.001)
+main = aiorun.parallel_for(2, block, block_size=1, on="process")
+threading.Thread(target=asyncio.run, args=(main,), daemon=True).start()
+while not began[0]:
+    time.sleep(0.001)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=HANG)
