@@ -49,6 +49,7 @@ async def test_arrays_become_tensors_wherever_they_are(device):
 async def test_any_layout_keeps_its_values(device):
     x = np.arange(6.0).reshape(2, 3)
     arrays = [x.T, x[::-1], x.astype(">i4"), np.broadcast_to(x, (2, 2, 3)), x[:0], x > 2, x * 1j]
+    arrays += [torch.tensor(x).T, torch.tensor(x)[:, ::2], torch.ones(1).expand(3)]
     assert [each.tolist() for each in await moved(arrays, device)] == [a.tolist() for a in arrays]
 
 
@@ -107,7 +108,12 @@ async def test_a_checkpoint_holds_what_was_delivered_and_suits_any_device(device
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [(("gpu",), "not a device"), (("cuda:99",), r"finds \d+ GPUs"), (("cpu", 0), "buffer_size")],
+    [
+        (("gpu",), "not a device"),
+        (("xla",), "this PyTorch build"),
+        (("cuda:99",), r"finds \d+ GPUs"),
+        (("cpu", 0), "buffer_size"),
+    ],
 )
 def test_bad_arguments_are_refused_at_once(arguments, message):
     with pytest.raises(InvalidArgumentError, match=message):

@@ -34,6 +34,12 @@ def _resolve(name: Any) -> Any:
             f'{name!r} is not a device, as "cpu" and "cuda:0" are: {error}'
         ) from None
     if device.type != "cuda":
+        try:
+            torch.empty(0, device=device)
+        except Exception as error:  # its type depends on the backend
+            raise InvalidArgumentError(
+                f'cannot use {name!r} with this PyTorch build or machine: pass "cpu"'
+            ) from error
         return device
     index = device.index
     if index is None:  # each thread has its own current GPU, and the caller's is meant
@@ -87,7 +93,7 @@ class ToDeviceStage(Stage):
 
 
 class _Copier:
-    """Copies the arrays and tensors of an element. The result shares no memory with them."""
+    """Copies the arrays and tensors of an element. The copies share no memory with them."""
 
     def __init__(self, device: Any) -> None:
         self._torch = need("torch", "torch")
@@ -136,14 +142,18 @@ class _Copier:
         return self._upload(host) if self._is_gpu else host.to(self._device)
 
     def _from_tensor(self, tensor: Any) -> Any:
-        if self._is_gpu and tensor.is_cpu and tensor.layout is self._torch.strided:
-            return self._upload(tensor)
-        return tensor.to(self._device, copy=True)
+        torch = self._torch
+        if not (self._is_gpu and tensor.is_cpu and tensor.layout is torch.strided):
+            return tensor.to(self._device, copy=True)
+        if not tensor.is_pinned():
+            # `pin_memory()` keeps the strides, and so fails for an expanded tensor.
+            tensor = torch.empty_like(tensor, device="cpu", pin_memory=True).copy_(tensor)
+        return self._upload(tensor)
 
-    def _upload(self, host: Any) -> Any:
+    def _upload(self, pinned: Any) -> Any:
         cuda = self._torch.cuda
         with cuda.stream(self._stream):
-            tensor = host.pin_memory().to(self._device, non_blocking=True)
+            tensor = pinned.to(self._device, non_blocking=True)
         # Its memory belongs to the side stream, which would reuse it for the next batch as soon as
         # the tensor is dropped, while kernels that read it may still be queued.
         tensor.record_stream(cuda.default_stream(self._device))
