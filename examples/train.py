@@ -116,6 +116,7 @@ def main():
     if options.steps < 2:
         parser.error("--steps must be at least 2, to stop halfway")
     torch.backends.cudnn.deterministic = True
+    torch.set_num_threads(1)  # on so small a model, more would only spin and starve the loading
 
     with tempfile.TemporaryDirectory() as name:
         scratch, steps = Path(name), options.steps
