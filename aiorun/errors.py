@@ -1,7 +1,9 @@
 """aiorun's own errors, and the notes that tie a user's error to the line that set the work up."""
 
 import sys
-from typing import Any
+from typing import Any, TypeVar
+
+E = TypeVar("E", bound=BaseException)
 
 
 class AiorunError(Exception):
@@ -63,6 +65,20 @@ def add_note(error: BaseException, note: str) -> None:
     """Add `note` once: one exception object may be raised again and again."""
     if note not in getattr(error, "__notes__", ()):
         error.add_note(note)
+
+
+def fatal(error: E) -> E:
+    """Mark `error` as one that any arguments would meet, so that no dataset skips past it.
+
+    A mark, since the error may be the user's own. It travels with the error from a worker.
+    """
+    vars(error)["_aiorun_fatal"] = True
+    return error
+
+
+def is_fatal(error: BaseException) -> bool:
+    """Whether `fatal` has marked `error`."""
+    return "_aiorun_fatal" in vars(error)
 
 
 def contain(error: BaseException) -> Exception:

@@ -17,7 +17,7 @@ from aiorun import tracing
 from aiorun.arguments import check_count
 from aiorun.cancellation import current_token
 from aiorun.config import OptimizerConfig
-from aiorun.errors import FailedPreconditionError
+from aiorun.errors import FailedPreconditionError, fatal
 from aiorun.workers.blas import limit_blas
 from aiorun.workers.blocking import BlockingThreads, load_anyio, on_new_thread
 from aiorun.workers.cpu_gate import CpuGate
@@ -131,9 +131,8 @@ class Runtime:
     def cluster(self) -> "Cluster":
         """The connection to the Dask cluster."""
         if self._cluster is None:
-            raise FailedPreconditionError(
-                'on="cluster" needs one: run this inside `async with Runtime(cluster=...)`'
-            )
+            problem = 'on="cluster" needs one: run this inside `async with Runtime(cluster=...)`'
+            raise fatal(FailedPreconditionError(problem))
         return self._cluster
 
     def pool(self, device: str, pure: bool = False) -> "ProcessPool | ClusterPool":
@@ -339,9 +338,8 @@ class Runtime:
 
     def _check_open(self) -> None:
         if self.closed:
-            raise FailedPreconditionError(
-                "this Runtime is closed: finish the work inside its `async with` block"
-            )
+            problem = "this Runtime is closed: finish the work inside its `async with` block"
+            raise fatal(FailedPreconditionError(problem))
 
 
 _current: contextvars.ContextVar[Runtime | None] = contextvars.ContextVar(

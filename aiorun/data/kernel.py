@@ -13,7 +13,7 @@ from aiorun.cancellation import check_cancelled
 from aiorun.data.columns import Columns, pack
 from aiorun.data.elements import ATOMS, detach
 from aiorun.data.places import LOOP, Finished, Place, check_own, move_to, on_loop, set_off
-from aiorun.errors import InvalidArgumentError
+from aiorun.errors import InvalidArgumentError, fatal
 
 if TYPE_CHECKING:
     from aiorun.data.steps import Step
@@ -88,7 +88,8 @@ class Kernel:
         start = time.perf_counter()
         step = set_off(self.apply(items, LOOP))
         if not isinstance(step, Finished):
-            raise InvalidArgumentError(f"{self.__name__} returns a coroutine, so it needs the loop")
+            problem = f"{self.__name__} returns a coroutine, so it needs the loop"
+            raise fatal(InvalidArgumentError(problem))
         values = step.value.values
         if self._packs and len(values) > 1:
             values = pack(values) or values

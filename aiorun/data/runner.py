@@ -12,7 +12,7 @@ from aiorun.data.kernel import LEAST_TO_VECTORIZE, Errors, Kernel, Outcome
 from aiorun.data.places import DRIVER, LOOP, THREAD, Finished, Place, carry, move_to, set_off
 from aiorun.data.run import Context
 from aiorun.data.tuning import Lessons, Tuner
-from aiorun.errors import WorkerCrashedError
+from aiorun.errors import WorkerCrashedError, add_note, is_fatal
 from aiorun.functions.site import Site
 from aiorun.parallel.placement import Workload
 from aiorun.workers import role
@@ -202,6 +202,9 @@ class Runner:
             if self.node.on == "auto" and not isinstance(error, WorkerCrashedError):
                 self._keep_on_threads(error)
                 return await self._among_threads(items, False, None, 1)
+            if is_fatal(error):
+                add_note(error, f"in {self.node.describe()}; built at {self.node.line}")
+                raise
             if len(items) == 1:
                 return Outcome([], [], [(0, 0, error)], 1), 0.0
         # Only pure work goes in chunks, so it may run again, to find the element at fault.

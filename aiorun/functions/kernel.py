@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from aiorun.cancellation import CancelToken
-from aiorun.errors import name_of
+from aiorun.errors import fatal, name_of
 from aiorun.runtime import current_runtime
 from aiorun.workers import role
 from aiorun.workers.slots import Slots
@@ -39,7 +39,11 @@ class Setup:
             with self._lock:
                 if not self.ready:
                     assert self.fn is not None
-                    self._result = self.fn()
+                    try:
+                        self._result = self.fn()
+                    except Exception as error:
+                        fatal(error)
+                        raise
                     self.ready = True
         return self._result
 

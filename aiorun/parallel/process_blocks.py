@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from aiorun.cancellation import check_cancelled
-from aiorun.errors import FailedPreconditionError
+from aiorun.errors import FailedPreconditionError, fatal
 from aiorun.runtime import Runtime
 
 T = TypeVar("T")
@@ -51,4 +51,4 @@ class ProcessCaller(Generic[T]):
 
 
 def _closed_error() -> Exception:
-    return FailedPreconditionError("the Runtime closed while this parallel_for was running")
+    return fatal(FailedPreconditionError("the Runtime closed while this parallel_for was running"))

@@ -12,7 +12,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from aiorun.errors import FailedPreconditionError, contain
+from aiorun.errors import FailedPreconditionError, contain, fatal
 from aiorun.workers.loop_tasks import BackgroundLoop
 from aiorun.workers.shipping import Shipped, Shipper, error_settings
 
@@ -180,7 +180,7 @@ class Cluster:
                 f"no connection to the Dask scheduler at {self.address}: {reason}"
             )
         error.__cause__ = problem
-        return error
+        return fatal(error)
 
     def _begin(self, call: Call) -> None:
         async def serve() -> tuple[bool, Any]:
@@ -253,4 +253,4 @@ def _locate(target: Any) -> tuple[str, Any]:
 
 
 def _closed_error() -> Exception:
-    return FailedPreconditionError("the Runtime closed, and its connection to the cluster with it")
+    return fatal(FailedPreconditionError("the Runtime has closed its connection to the cluster"))

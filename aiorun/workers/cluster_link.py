@@ -14,7 +14,7 @@ import dask
 import distributed
 from dask.utils import parse_timedelta
 
-from aiorun.errors import WorkerCrashedError
+from aiorun.errors import WorkerCrashedError, fatal
 from aiorun.workers.by_value import ValuePacker
 from aiorun.workers.cluster import Call
 from aiorun.workers.cluster_ledger import Ledger
@@ -51,7 +51,7 @@ async def connect(address: str, security: Any) -> AsyncIterator["Link"]:
     local_clients.add(client.id)
     try:
         await client
-        async with asyncio.timeout(link.patience):
+        async with asyncio.timeout(_patience()):
             await client.register_plugin(Ledger())
         await link.poll()
         yield link
@@ -64,8 +64,7 @@ async def connect(address: str, security: Any) -> AsyncIterator["Link"]:
 class Link:
     def __init__(self, client: Any) -> None:
         self.threads = 0
-        self.lost = False
-        self.patience = parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
+        self._lost = asyncio.Event()
         self._client = client
         self._numbers = itertools.count()
         self._calls: dict[str, Call] = {}
@@ -75,12 +74,15 @@ class Link:
         self._most_threads = 0
         self._outbox: dict[Order, asyncio.Future[Any]] = {}
         client._stream_handlers["aiorun-started"] = self._started
+        client._reconnect = self._disconnected
 
     async def watch(self) -> None:
         """Keep in touch with the scheduler. Raise once it is lost."""
         idle = 0.0
         while True:
-            await asyncio.sleep(_POLL_SECONDS)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_POLL_SECONDS):
+                    await self._lost.wait()
             await self.poll()
             idle = idle + _POLL_SECONDS if self._calls and not self.threads else 0
             if idle == _SECONDS_TO_WARN:
@@ -88,10 +90,10 @@ class Link:
 
     async def poll(self) -> None:
         client = self._client
-        if client.status != "running" or self.lost:
+        if client.status != "running" or self._lost.is_set():
             raise ConnectionError("the connection closed")
         unused = [self._unused.pop() for _ in range(len(self._unused))]
-        async with asyncio.timeout(self.patience):
+        async with asyncio.timeout(_patience()):
             self.threads, stranded = await self._ask("poll", client=client.id, unused=unused)
         while self._most_threads < max(1, self.threads):
             self._most_threads += 1
@@ -191,8 +193,9 @@ class Link:
             weakref.finalize(shipped, self._unused.append, key)
             try:
                 await self._upload(key, await asyncio.to_thread(flatten, shipped.parcel))
-            except Exception:
+            except Exception as error:
                 del self._stored[shipped]
+                fatal(error)
                 raise
             return key
 
@@ -208,8 +211,13 @@ class Link:
         try:
             return await getattr(self._client.scheduler, f"aiorun_{verb}")(**details)
         except OSError:
-            self.lost = True
+            self._lost.set()
             raise
+
+    async def _disconnected(self) -> None:
+        """Dask would reconnect unnoticed, to a scheduler that has dropped all that we stored."""
+        self._client.scheduler_comm = None  # which ends its wait for messages
+        self._lost.set()
 
     def _started(self, key: str) -> None:
         if call := self._calls.get(key):
@@ -218,6 +226,11 @@ class Link:
 
 class _Bystander(WorkerCrashedError):
     """Dask blames every task that a dying worker held, even one that had not started."""
+
+
+def _patience() -> Any:
+    """Return the seconds after which a silent scheduler counts as lost."""
+    return parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
 
 
 def _detached(work: Awaitable[T]) -> asyncio.Future[T]:

@@ -14,7 +14,7 @@ import numpy as np
 from distributed import Reschedule, Status, get_worker
 
 from aiorun.cancellation import CancelToken
-from aiorun.errors import FailedPreconditionError, InvalidArgumentError
+from aiorun.errors import FailedPreconditionError, InvalidArgumentError, fatal
 from aiorun.workers import role
 from aiorun.workers.by_value import restore_classes
 from aiorun.workers.parcels import Packer, Parcel, unpack
@@ -109,20 +109,23 @@ def serve(pickled_order: bytes) -> bytes:
 
 
 def _call(worker: Any, order: Order, token: CancelToken) -> bytes:
-    _check_fit(order)
-    role.device = "cluster"
-    worker.stream_handlers.update(_HANDLERS)
-    role.residents.set(_residents.setdefault(order.client, {}))
-    fn, classes = _load(worker, order, order.function)
+    try:
+        _check_fit(order)
+        role.device = "cluster"
+        worker.stream_handlers.update(_HANDLERS)
+        role.residents.set(_residents.setdefault(order.client, {}))
+        fn, classes = _load(worker, order, order.function)
+        prepared = _load(worker, order, order.setup) if order.setup else ()
+    except Exception as error:
+        fatal(error)
+        raise
     errors, args = inflate(order.request or _fetch(worker, order, order.key))
-    if order.setup is not None:
-        args = *_load(worker, order, order.setup), *args
     restore_classes(classes)
     terms = {"pure": order.pure, "announce": order.announce}
     if not _ask(worker, "begin", client=order.client, key=order.key, **terms):
         return REFUSED
     with np.errstate(**errors):
-        result = token.run(fn, *args)
+        result = token.run(fn, *prepared, *args)
     try:
         return flatten(Packer().pack((True, result)))
     except Exception as error:

@@ -18,7 +18,7 @@ import numpy as np
 
 from aiorun import tracing
 from aiorun.cancellation import CancelToken
-from aiorun.errors import ResourceExhaustedError, name_of
+from aiorun.errors import ResourceExhaustedError, fatal, name_of
 from aiorun.workers import channels, role
 from aiorun.workers.by_value import restore_classes
 from aiorun.workers.channels import Board, Channel
@@ -132,7 +132,11 @@ class _Worker:
 
     def _fetch(self, key: int) -> Any:
         self.events.post(channels.WANT, self.index, key)
-        return unpack(_whole(self.shipments.get()), mapped=True)[1:]
+        try:
+            return unpack(_whole(self.shipments.get()), mapped=True)[1:]
+        except Exception as error:
+            fatal(error)
+            raise
 
     def _listen(self) -> None:
         """Take what is sent to this worker alone, even while it waits for a call or runs one."""

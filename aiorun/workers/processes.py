@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
 from aiorun.arguments import check_count, check_positive
-from aiorun.errors import FailedPreconditionError, name_of
+from aiorun.errors import FailedPreconditionError, fatal, name_of
 from aiorun.tracing import Load
 from aiorun.workers.remote_errors import portable
 from aiorun.workers.shipping import Shipped, Shipper, ship
@@ -102,7 +102,7 @@ class ProcessPool:
     def _open(self) -> "Future[Courier]":
         with self._lock:
             if self._closed:
-                raise FailedPreconditionError("the process pool is closed")
+                raise fatal(FailedPreconditionError("the process pool is closed"))
             opening = self._opening
             forked = self._owner != os.getpid()  # the parent's workers are not this process's
             if opening is None or forked or (opening.done() and opening.exception()):
@@ -127,7 +127,7 @@ def _create(opening: "Future[Courier]", size: int, grace: float) -> None:
 
         opening.set_result(Courier(size, grace))
     except Exception as error:
-        opening.set_exception(error)
+        opening.set_exception(fatal(error))
 
 
 def _succeeded(opening: "Future[Courier]") -> bool:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from aiorun.arguments import check_callable
-from aiorun.errors import InvalidArgumentError, ResourceExhaustedError, name_of
+from aiorun.errors import InvalidArgumentError, ResourceExhaustedError, fatal, name_of
 from aiorun.workers import role
 
 if TYPE_CHECKING:
@@ -108,16 +108,18 @@ def _pack(fn: Callable[..., Any]) -> "tuple[Parcel, ValuePacker]":
         # The search path goes first, since it may have grown since the worker started. The
         # classes go last, since pickling `fn` is what lists them.
         return packer.pack((_SearchPath(), fn, packer.classes)), packer
-    except (ResourceExhaustedError, MemoryError):
+    except (ResourceExhaustedError, MemoryError) as error:
+        fatal(error)
         raise
     except Exception as error:
-        problem = f"cannot send {name_of(fn)} to a worker process"
+        problem = f"cannot send {name_of(fn)} to a worker process: {error}{_culprit(packer)}"
         if isinstance(error, InvalidArgumentError):
-            raise InvalidArgumentError(f"{problem}: {error}{_culprit(packer)}") from None
-        raise InvalidArgumentError(
-            f"{problem}: {error}{_culprit(packer)}. Create that object inside the function or "
-            'in setup=, or run the function with on="thread"'
-        ) from error
+            raise fatal(InvalidArgumentError(problem)) from None
+        cure = (
+            "Create that object inside the function or in setup=, "
+            'or run the function with on="thread"'
+        )
+        raise fatal(InvalidArgumentError(f"{problem}. {cure}")) from error
 
 
 def _culprit(packer: "ValuePacker") -> str:

@@ -17,7 +17,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 
-from aiorun.errors import FailedPreconditionError, ResourceExhaustedError, WorkerCrashedError
+from aiorun.errors import FailedPreconditionError, ResourceExhaustedError, WorkerCrashedError, fatal
 from aiorun.workers import channels, role
 from aiorun.workers.channels import Board, Channel
 from aiorun.workers.children import Child, describe_exit
@@ -172,7 +172,7 @@ class Supervisor:
         """Leave the calls to the other workers, if there are any. The next call tries again."""
         self._wanted = 0
         if not self.ready:
-            self._fail_waiting(lambda: _crash(f"a worker process {reason}", exit_code))
+            self._fail_waiting(lambda: fatal(_crash(f"a worker process {reason}", exit_code)))
 
     def _post_backlog(self) -> None:
         while self._backlog and self._free_slots:
@@ -314,4 +314,4 @@ def _too_many_files() -> Exception:
 
 
 def _closed_error() -> Exception:
-    return FailedPreconditionError("the process pool is closed")
+    return fatal(FailedPreconditionError("the process pool is closed"))

@@ -14,7 +14,7 @@ from pathlib import Path
 import dask
 import numpy as np
 import pytest
-from distributed import Client
+from distributed import Client, Worker
 from distributed.utils import offload
 
 import aiorun
@@ -183,7 +183,17 @@ async def test_writes_that_would_vanish_are_refused(runtime):
     with pytest.raises(ValueError, match="read-only"):
         await aiorun.parallel_for(3, lambda start, stop: plain.fill(1), on="cluster")
     with pytest.raises(InvalidArgumentError, match="another machine"):
-        await aiorun.parallel_for(3, lambda start, stop: shared.fill(1), on="cluster")
+        await Dataset.range(3).map(shared.fill, on="cluster").ignore_errors().to_list()
+
+
+async def test_a_function_that_cannot_be_loaded_there_is_no_elements_error(runtime):
+    class Library:
+        def __reduce__(self):
+            return __import__, ("missing_on_the_worker",)
+
+    library = Library()
+    with pytest.raises(ModuleNotFoundError, match="missing_on_the_worker"):
+        await Dataset.range(3).map(lambda n: library, on="cluster").ignore_errors().to_list()
 
 
 async def test_functions_and_setup_load_once_in_each_worker_and_go_with_the_runtime(runtime, log):
@@ -336,30 +346,49 @@ async def test_pure_work_that_kills_every_worker_is_given_up(runtime, machines):
     await until(lambda: not any(map(is_alive, machines.workers)))
 
 
-async def test_a_silent_scheduler_is_an_error_and_does_not_hold_up_closing(machines):
-    machines.scale(2)
+async def test_a_silent_scheduler_is_an_error_and_does_not_hold_up_closing(runtime, machines):
+    os.kill(machines.scheduler, signal.SIGSTOP)
     try:
-        with dask.config.set({TIMEOUT: "2s"}):
-            async with Runtime(cluster=machines.address):
-                os.kill(machines.scheduler, signal.SIGSTOP)
-                with pytest.raises(FailedPreconditionError, match="does not answer"):
-                    await remote(abs)(-1)
+        with dask.config.set({TIMEOUT: "0.1s"}):
+            with pytest.raises(FailedPreconditionError, match="does not answer"):
+                await remote(abs)(-1)
+            await runtime.aclose()
     finally:
         os.kill(machines.scheduler, signal.SIGCONT)
 
 
-async def test_a_lost_scheduler_is_an_error_until_it_is_back(runtime, machines, log):
+async def test_functions_are_sent_again_after_a_dropped_connection(runtime, machines):
+    def drop(dask_scheduler):
+        for name, stream in dask_scheduler.client_comms.items():
+            if "aiorun" in name:
+                stream.comm.abort()
+
+    magnitude = remote(abs)
+    assert await magnitude(-1) == 1
+    async with Client(machines.address, asynchronous=True, set_as_default=False) as client:
+        await client.run_on_scheduler(drop)
+    await until(lambda: not runtime.cluster.threads)
+    await until(lambda: runtime.cluster.threads)
+    assert await magnitude(-2) == 2
+
+
+async def test_a_lost_scheduler_is_an_error_until_it_is_back(runtime, machines, log, caplog):
+    ds = Dataset.range(9).map(lambda n: log and n, on="cluster", on_error=print).ignore_errors()
+    it = ds.iterator()
+    assert await anext(it) == 0
     call = asyncio.create_task(remote(lambda: log.add("began") or poll_until_cancelled())())
     await until(lambda: log.lines)
     os.kill(machines.scheduler, signal.SIGKILL)
-    for attempt in (call, Dataset.range(9).map(abs, on="cluster").to_list()):
+    for attempt in (call, anext(it)):
         with pytest.raises(FailedPreconditionError, match=f"scheduler at {machines.address}"):
             await attempt
     await until(lambda: not any(map(is_alive, machines.workers)))  # they end with it
     machines.start_scheduler(machines.address.rpartition(":")[2])
     machines.scale(1)
     await until(lambda: runtime.cluster.threads)
-    assert await remote(abs)(-1) == 1
+    await it.restore(await it.save())
+    assert [n async for n in it] == list(range(1, 9))
+    assert not caplog.records
 
 
 def test_a_script_with_no_loop_can_use_it(machines):
@@ -378,16 +407,12 @@ async def test_entering_fails_if_no_scheduler_listens():
                 pass
 
 
-def test_workers_that_are_threads_of_the_caller_are_refused():
-    script = """
-import aiorun, distributed
-local = dict(protocol="tcp", host="127.0.0.1", dashboard_address="127.0.0.1:0")
-with distributed.LocalCluster(n_workers=1, processes=False, **local) as cluster:
-    with aiorun.Runtime(cluster=cluster):
-        aiorun.parallel_for_sync(1, max, on="cluster")
-"""
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert "FailedPreconditionError: this cluster's workers are threads" in result.stderr
+async def test_workers_that_are_threads_of_the_caller_are_refused(runtime, machines, tmp_path):
+    machines.scale(0)
+    local = dict(protocol="tcp", host="127.0.0.1", dashboard_address="127.0.0.1:0")
+    async with Worker(machines.address, local_directory=tmp_path, **local):
+        with pytest.raises(FailedPreconditionError, match="threads of your own process"):
+            await remote(abs)(-1)
 
 
 async def test_mistakes_are_refused_with_the_cure():

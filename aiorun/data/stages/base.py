@@ -16,7 +16,14 @@ from aiorun.data.places import ANYWHERE, move_to
 from aiorun.data.places import check_own as check_own
 from aiorun.data.randomness import Seed
 from aiorun.data.run import Context
-from aiorun.errors import DataLossError, FailedPreconditionError, add_note, contain, user_line
+from aiorun.errors import (
+    DataLossError,
+    FailedPreconditionError,
+    add_note,
+    contain,
+    is_fatal,
+    user_line,
+)
 
 _MOST_NOTES = 16  # one exception object may be raised for element after element
 
@@ -248,6 +255,8 @@ class Stage:
     def take(self, limit: int = MAX_CHUNK) -> Chunk:
         """Return up to `limit` available items."""
         chunk, start = self._ready[0], self._used
+        if chunk.failed and is_fatal(error := chunk.items[0].error):
+            raise error  # which ends the pass, with this element still to come after a restore
         length = len(chunk.items)
         if start + limit < length:
             self._used += limit
