@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 Hook = Callable[[], object] | None
 
 _GRACE = 1.0  # seconds that closing waits for cancelled calls to end
-_SECONDS_TO_RECONNECT = 1.0
+_SECONDS_TO_RECONNECT = 0.2  # Dask backs off by itself while nothing listens
 
 
 class Call:

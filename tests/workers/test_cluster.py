@@ -1,6 +1,7 @@
 """Against a real scheduler and real worker processes, on the loopback interface."""
 
 import asyncio
+import contextlib
 import gc
 import os
 import signal
@@ -367,9 +368,13 @@ async def test_functions_are_sent_again_after_a_dropped_connection(runtime, mach
     assert await magnitude(-1) == 1
     async with Client(machines.address, asynchronous=True, set_as_default=False) as client:
         await client.run_on_scheduler(drop)
-    await until(lambda: not runtime.cluster.threads)
-    await until(lambda: runtime.cluster.threads)
-    assert await magnitude(-2) == 2
+    machines.scale(0)
+    machines.scale(1)  # a new worker, which must fetch the function
+    result = None
+    while result is None:
+        with contextlib.suppress(FailedPreconditionError):  # until it has reconnected
+            result = await magnitude(-2)
+    assert result == 2
 
 
 async def test_a_lost_scheduler_is_an_error_until_it_is_back(runtime, machines, log, caplog):
@@ -409,7 +414,7 @@ async def test_entering_fails_if_no_scheduler_listens():
 
 async def test_workers_that_are_threads_of_the_caller_are_refused(runtime, machines, tmp_path):
     machines.scale(0)
-    local = dict(protocol="tcp", host="127.0.0.1", dashboard_address="127.0.0.1:0")
+    local = {"protocol": "tcp", "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
     async with Worker(machines.address, local_directory=tmp_path, **local):
         with pytest.raises(FailedPreconditionError, match="threads of your own process"):
             await remote(abs)(-1)
