@@ -24,8 +24,6 @@ import psutil
 from aiorun.workers.cpus import available_cpus
 from benchmarks.harness import compare
 
-ROUNDS = 3
-
 # wrk's clients wait for each answer. Many that pause between requests come near to a fixed rate.
 SCRIPT = """
 wrk.method, wrk.body = "POST", '{"row": 7}'
@@ -100,7 +98,7 @@ def running(app, environment=None):
         server.wait()
 
 
-def load(port, clients, seconds=1, pause_ms=0, meanwhile=None):
+def load(port, clients, seconds, pause_ms=0, meanwhile=None):
     with tempfile.NamedTemporaryFile("w", suffix=".lua") as script:
         script.write(SCRIPT.replace("PAUSE", str(pause_ms)))
         script.flush()
@@ -114,11 +112,6 @@ def load(port, clients, seconds=1, pause_ms=0, meanwhile=None):
     return Load(requests / micros * 1e6, (requests - refused) / micros * 1e6, p99 / 1e6)
 
 
-def typical(port, clients):
-    runs = [load(port, clients) for _ in range(ROUNDS)]
-    return sorted(runs, key=lambda run: run.good)[ROUNDS // 2]
-
-
 def throughput(servers):
     print(f"\nA model of 5 M weights\n  {'':<34}{'1 client':>12}{'128 clients':>14}{'p99':>12}")
     for name, app, environment in servers:
@@ -127,7 +120,8 @@ def throughput(servers):
             print(f"  skipping {name}: not installed (`make peers` installs it)")
             continue
         with running(app, environment) as (_, port):
-            one, many = load(port, 1), typical(port, 128)
+            # One run of each: a second would start behind the requests that the first left queued.
+            one, many = load(port, 1, 2), load(port, 128, 3)
         print(f"  {name:<34}{one.good:>10,.0f}/s{many.good:>12,.0f}/s{many.p99 * 1e3:>9,.0f} ms")
 
 
@@ -155,7 +149,7 @@ def streams():
 
 def overload():
     with running("aiorun_overloaded") as (server, port):
-        peak = typical(port, 128).good
+        peak = load(port, 128, 3).good
         clients, delays, memory = 900, [], []
 
         def check_health():
