@@ -133,9 +133,13 @@ def test_max_wait_counts_from_the_oldest_item_and_a_full_batch_leaves_at_once():
     assert run_in_virtual_time(main()) == [(10, 2)] * 2 + [(3, 3)] * 3
 
 
-async def test_keys_never_mix_and_take_turns_by_age():
+def test_keys_never_mix_and_take_turns_by_age():
     model = Doubler()
-    await all_of(aiorun.batched(model, max_size=2, key=lambda n: n % 2), [0, 2, 1, 4, 6, 8])
+
+    async def main():
+        await all_of(aiorun.batched(model, max_size=2, key=lambda n: n % 2), [0, 2, 1, 4, 6, 8])
+
+    run_in_virtual_time(main())  # so the clock cannot tell the items apart
     assert model.batches == [[0, 2], [1], [4, 6], [8]]
 
 
@@ -414,10 +418,13 @@ def test_one_batcher_serves_one_loop_after_another_and_can_be_pickled():
 
 
 @pytest.mark.skipif(not hasattr(asyncio, "eager_task_factory"), reason="needs Python 3.12")
-async def test_eager_tasks():
-    asyncio.get_running_loop().set_task_factory(asyncio.eager_task_factory)
-    for model in (double, double_async):
-        assert await all_of(aiorun.batched(model, max_size=2), range(5)) == [0, 2, 4, 6, 8]
+def test_eager_tasks():
+    async def main():
+        asyncio.get_running_loop().set_task_factory(asyncio.eager_task_factory)
+        for model in (double, double_async):
+            assert await all_of(aiorun.batched(model, max_size=2), range(5)) == [0, 2, 4, 6, 8]
+
+    asyncio.run(main(), loop_factory=asyncio.SelectorEventLoop)  # uvloop's fail on early 3.13
 
 
 async def test_calls_in_a_function_are_recorded_and_share_a_batch():

@@ -7,6 +7,7 @@ so takes along everything that arrived in the same turn of the loop.
 
 import asyncio
 import contextvars
+import itertools
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
@@ -34,6 +35,7 @@ class _Request:
     item: Any
     size: int
     arrived: float
+    number: int  # in order of arrival: uvloop's clock counts whole milliseconds
     answer: asyncio.Future[Any]
     batch: "_Batch | None" = None
 
@@ -81,6 +83,7 @@ class Queue:
         self._loop = asyncio.get_running_loop()
         self._groups: dict[Hashable, _Group] = {}
         self._depth = 0
+        self._numbers = itertools.count()
         self._batches: set[_Batch] = set()
         self._next: _Batch | None = None  # the one that has yet to pick its items
         self._alarm: asyncio.Future[None] | None = None  # what that one sleeps on, for `max_wait`
@@ -103,7 +106,8 @@ class Queue:
             raise ResourceExhaustedError(
                 f"{self._model.op.name} has {self._depth} items waiting, which is its max_queue"
             )
-        request = _Request(item, size, self._loop.time(), self._loop.create_future())
+        loop = self._loop
+        request = _Request(item, size, loop.time(), next(self._numbers), loop.create_future())
         group = self._groups.get(key) or self._groups.setdefault(key, _Group(key))
         group.requests[request] = None
         group.size += size
@@ -194,10 +198,10 @@ class Queue:
         """Return the oldest group that is full or has waited long enough, once there is one."""
         max_size, max_wait = self._limits.max_size, self._limits.max_wait
         while groups := self._groups.values():
-            oldest = min(groups, key=_arrival)
-            patience = _arrival(oldest) + max_wait - self._loop.time()
+            first = min(groups, key=_arrival)
+            patience = first.oldest.arrived + max_wait - self._loop.time()
             if patience <= 0:
-                return oldest
+                return first
             if full := [group for group in groups if group.size >= max_size]:
                 return min(full, key=_arrival)
             self._alarm = self._loop.create_future()
@@ -251,8 +255,8 @@ class Queue:
         )
 
 
-def _arrival(group: _Group) -> float:
-    return group.oldest.arrived
+def _arrival(group: _Group) -> int:
+    return group.oldest.number
 
 
 def _wanted(requests: list[_Request]) -> list[_Request]:
