@@ -14,6 +14,7 @@ import os
 import re
 import sys
 import sysconfig
+import threading
 import time
 import warnings
 import zlib
@@ -136,6 +137,7 @@ if __name__ == "__main__":
     parser.add_argument("folder", nargs="?", default=sysconfig.get_path("stdlib"))
     parser.add_argument("query", nargs="*", default=["parse", "email", "headers"])
     arguments = parser.parse_args()
+    tqdm.set_lock(threading.RLock())  # its own is a semaphore, which SIGTERM would leave behind
     try:
         sys.exit(asyncio.run(main(os.path.expanduser(arguments.folder), " ".join(arguments.query))))
     except aiorun.InvalidArgumentError as error:
