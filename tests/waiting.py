@@ -5,7 +5,12 @@ import selectors
 import threading
 import time
 
+import pytest
+
 import aiorun
+from aiorun.parallel.meter import has_gil
+
+needs_gil = pytest.mark.skipif(not has_gil(), reason="this Python has no GIL")
 
 
 async def until(condition):

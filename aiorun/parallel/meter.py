@@ -31,6 +31,7 @@ class Sample(NamedTuple):
             that holds the GIL keeps the others from starting, so this can exceed `overlap`.
         items: How many elements it dealt with.
         calls: How many calls it stands for: itself, and those left unmeasured before it.
+        gil: Whether there was a GIL. A free-threaded Python may bring it back for an extension.
     """
 
     wall: float
@@ -44,6 +45,7 @@ class Sample(NamedTuple):
     offered: int = 1
     items: int = 1
     calls: int = 1
+    gil: bool = True
 
 
 class Meter:
@@ -97,7 +99,7 @@ class Meter:
             if wall > 0:
                 overlap = (call_seconds_after - call_seconds) / wall
                 delay = _run_queue_delay() - delay
-                counts = passed, sleeps, offered, items, calls
+                counts = passed, sleeps, offered, items, calls, has_gil()
                 self._report(Sample(wall, cpu, delay, *self._cores, overlap, *counts))
 
     def _count(self, change: int) -> tuple[float, float]:
@@ -130,6 +132,10 @@ class _Usage:
         span, process = self.at - before.at, self.process - before.process
         ours = sum(cpu - before.threads.get(task, 0) for task, cpu in self.threads.items())
         return process / span, max(0, process - ours) / span if self.threads else 0
+
+
+def has_gil() -> bool:
+    return sys.version_info < (3, 13) or sys._is_gil_enabled()
 
 
 def _sleeps() -> int:

@@ -171,7 +171,7 @@ class Placement:
         if self._scales(sample, share):
             return Workload.SCALES
         if max(sample.offered, sample.overlap) > 1.7:
-            return Workload.HOLDS_GIL
+            return Workload.HOLDS_GIL if sample.gil else Workload.SCALES
         return Workload.COMPUTES
 
     def _scales(self, sample: Sample, share: float) -> bool:

@@ -14,7 +14,7 @@ import aiorun
 from aiorun import AUTO, Dataset, Runtime, tracing
 from aiorun.data.tuning import MOST_COROUTINES
 from tests.data.helpers import outcomes, read
-from tests.waiting import Crowd, burn, until
+from tests.waiting import Crowd, burn, needs_gil, until
 
 MB = 1 << 20
 TWO_CORES = {"inter_op_threads": 2, "intra_op_threads": 2, "processes": 2}
@@ -37,6 +37,7 @@ async def come_to_rest(count):
             await aiorun.current_runtime().run_blocking(int)
 
 
+@needs_gil
 async def test_work_that_holds_the_gil_moves_with_no_stall_and_the_next_pass_starts_there(capsys):
     dataset = Dataset.counter().map(where, pure=True)
     async with Runtime(**TWO_CORES, log_placement=True) as runtime:
@@ -61,6 +62,7 @@ async def test_a_short_pipeline_starts_no_process(source):
         assert runtime._processes is None
 
 
+@needs_gil
 async def test_work_that_cannot_be_pickled_stays_on_threads_and_stats_says_why():
     lock = threading.Lock()
     dataset = Dataset.range(10**6).map(lambda x: lock and where(x), pure=True)
@@ -148,6 +150,7 @@ async def test_failed_inputs_do_not_pile_up_behind_an_idle_consumer():
         assert maps(it)[0].elements < 50
 
 
+@needs_gil
 async def test_iterators_share_one_cpu_budget():
     crowd, measured = Crowd(), threading.Event()
 

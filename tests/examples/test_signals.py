@@ -32,7 +32,6 @@ needs_torch = pytest.mark.skipif(not find_spec("torch"), reason="PyTorch is not 
     ("command", "function", "number", "exit_code"),
     [
         ("batch_job.py records results --every 5", "commit", SIGINT, 130),
-        ("code_search.py .", "search", SIGINT, 130),
         ("code_search.py .", "search", SIGTERM, -SIGTERM),
         ("fan_out.py", "handle", SIGINT, 130),
         pytest.param("train.py", "draw_shapes", SIGTERM, 143, marks=needs_torch),

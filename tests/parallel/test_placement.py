@@ -57,6 +57,14 @@ def test_workloads_are_told_apart(work, verdict, cpus, load, seed):
     assert Machine(cpus, load, seed).run(20, **work) is verdict
 
 
+def test_with_no_gil_a_busy_machine_is_not_taken_for_one():
+    sample = Sample(wall=0.04, cpu=0.02, process_cores=1, overlap=2, passed=1, sleeps=9, offered=2)
+    for gil, verdict in (True, Workload.HOLDS_GIL), (False, Workload.SCALES):
+        placement = Placement(2, 2)
+        placement.record(sample._replace(gil=gil))
+        assert placement.workload is verdict
+
+
 def test_short_calls_that_keep_each_other_from_starting_hold_the_gil():
     placement = Placement(2, 2)
     placement.record(Sample(0.002, 0.002, process_cores=1, overlap=1, offered=2))

@@ -6,7 +6,7 @@ import time
 import pytest
 
 import aiorun
-from tests.waiting import Crowd, burn
+from tests.waiting import Crowd, burn, needs_gil
 
 
 @pytest.mark.parametrize("concurrency", [6, aiorun.AUTO])
@@ -27,6 +27,7 @@ async def test_loops_in_a_parallel_map_keep_to_a_budget_of_two(concurrency):
     assert crowd.peak <= 2
 
 
+@needs_gil
 async def test_work_that_holds_the_gil_beside_an_echo_is_named(capsys):
     @aiorun.op(pure=True)
     def crunch():
