@@ -99,8 +99,8 @@ class Meter:
             if wall > 0:
                 overlap = (call_seconds_after - call_seconds) / wall
                 delay = _run_queue_delay() - delay
-                counts = passed, sleeps, offered, items, calls, has_gil()
-                self._report(Sample(wall, cpu, delay, *self._cores, overlap, *counts))
+                counts = passed, sleeps, offered, items, calls
+                self._report(Sample(wall, cpu, delay, *self._cores, overlap, *counts, has_gil()))
 
     def _count(self, change: int) -> tuple[float, float]:
         with self._lock:
