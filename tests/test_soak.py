@@ -309,17 +309,29 @@ async def kill_a_worker(rng, counts, strangers):
             counts["killed workers"] += 1
 
 
+def bytes_allocated():
+    """What malloc has handed out, without the freed memory that it keeps for each thread."""
+
+    class Totals(ctypes.Structure):
+        _fields_ = (("values", ctypes.c_size_t * 10),)
+
+    if not hasattr(libc := ctypes.CDLL(None), "mallinfo2"):  # only glibc has it
+        return 0
+    libc.mallinfo2.restype = Totals
+    *_, mapped, _, _, in_heaps, _, _ = libc.mallinfo2().values
+    return mapped + in_heaps
+
+
 def use_of_resources():
     gc.collect()
-    with contextlib.suppress(AttributeError):  # glibc keeps freed memory in each thread's arena
-        ctypes.CDLL(None).malloc_trim(0)
     process = psutil.Process()
     worker_bytes = 0
     for pid in child_ids():
         with contextlib.suppress(psutil.NoSuchProcess):
             worker_bytes = max(worker_bytes, psutil.Process(pid).memory_info().rss)
     return {
-        "MiB": process.memory_info().rss >> 20,
+        "MiB allocated": bytes_allocated() >> 20,
+        "MiB resident": process.memory_info().rss >> 20,
         "MiB in a worker": worker_bytes >> 20,
         "Python blocks": sys.getallocatedblocks(),
         "threads": process.num_threads(),
@@ -331,7 +343,8 @@ def use_of_resources():
 
 # Room for pools and caches that are still filling. A leak in each round passes it in a long run.
 ALLOWED_GROWTH = {
-    "MiB": 100,
+    "MiB allocated": 20,
+    "MiB resident": 300,
     "MiB in a worker": 50,
     "Python blocks": 50_000,
     "threads": 10,
