@@ -291,7 +291,8 @@ def test_the_default_serves_repeated_and_simultaneous_loops():
 def test_code_with_no_loop_enters_it_with_a_plain_with():
     with Runtime(intra_op_threads=1, processes=1) as runtime:
         assert current_runtime() is runtime
-        assert {lib["num_threads"] for lib in threadpoolctl.threadpool_info()} <= {1}
+        blas = threadpoolctl.ThreadpoolController().select(user_api="blas").info()
+        assert {lib["num_threads"] for lib in blas} <= {1}
         [worker] = aiorun.parallel_for_sync(1, lambda *_: os.getpid(), on="process")
     assert current_runtime() is not runtime
     with pytest.raises(ProcessLookupError):

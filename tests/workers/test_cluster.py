@@ -63,7 +63,12 @@ class Machines:
             stdout=subprocess.PIPE,
             text=True,
             cwd=Path(__file__).parents[2],
-            env=os.environ | {"DASK_TEMPORARY_DIRECTORY": str(folder)},
+            env=os.environ
+            | {
+                "DASK_TEMPORARY_DIRECTORY": str(folder),
+                # Dask tries a killed worker for this long, if a result was being fetched from it.
+                "DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT": "4s",
+            },
             start_new_session=True,
         )
         self.workers = []
