@@ -243,6 +243,18 @@ async def test_a_reused_output_buffer_gives_nobody_anothers_result(width, pack, 
     assert [unpack(result).mean() for result in results] == [0, 1, 2, 3, 4]
 
 
+async def test_a_reused_tensor_gives_nobody_anothers_result():
+    torch = pytest.importorskip("torch")
+    buffer = torch.empty(2, 3)
+
+    @aiorun.batched(max_size=2)
+    def predict(items):
+        buffer[: len(items)] = torch.tensor(items)[:, None]
+        return buffer[: len(items)]
+
+    assert [row.mean() for row in await all_of(predict, range(5))] == [0, 1, 2, 3, 4]
+
+
 class RefusalError(Exception):
     def __init__(self, *, status):
         super().__init__(f"status {status}")

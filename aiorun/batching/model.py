@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set, Sized
@@ -87,7 +88,11 @@ class Model:
 
 
 def _is_view(result: Any) -> bool:
-    return isinstance(result, np.ndarray | np.void) and result.base is not None
+    if isinstance(result, np.ndarray | np.void):
+        return result.base is not None
+    torch = sys.modules.get("torch")
+    # Any tensor may be one: in inference mode, a view does not know its base.
+    return torch is not None and isinstance(result, torch.Tensor) and not result.is_sparse
 
 
 def _views_in(results: Iterable[Any]) -> Iterator[Any]:
@@ -104,7 +109,9 @@ def _detached(result: Any) -> Any:
         return tuple(map(_detached, result))
     if type(result) is dict:
         return {key: _detached(value) for key, value in result.items()}
-    return result.copy() if _is_view(result) else result
+    if not _is_view(result):
+        return result
+    return result.copy() if isinstance(result, np.ndarray | np.void) else result.clone()
 
 
 def _in_turn(turn: threading.Semaphore, kernel: Callable[..., Any], items: list[Any]) -> Any:
