@@ -40,7 +40,8 @@ class Setup:
                 if not self.ready:
                     assert self.fn is not None
                     try:
-                        self._result = self.fn()
+                        with role.setting_up():
+                            self._result = self.fn()
                     except Exception as error:
                         fatal(error)
                         raise

@@ -23,7 +23,7 @@ READY, WANT, ENDED, WAKE = range(4, 8)
 STARTED, RETURNED, RAISED = range(8, 11)
 
 # What a worker is doing with the call that it took last.
-WAITING, LOADING, RUNNING = range(3)
+WAITING, LOADING, SETTING_UP, RUNNING = range(4)
 
 EMPTY: Final = Parcel(b"", [])
 _CONTROL_SPACE = socket.CMSG_SPACE(4 * MAX_FILES)

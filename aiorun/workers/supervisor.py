@@ -280,10 +280,13 @@ class Supervisor:
             else:
                 self._give_up_hiring(f"{describe_exit(exit_code)} while it started", exit_code)
             return
-        untouched = self._board.stage[worker.index] == channels.WAITING
+        stage = self._board.stage[worker.index]
+        untouched = stage == channels.WAITING
         if call := self._retire(self._board.call_of(worker.index), requeue=untouched):
             if untouched and not call.cancelled:  # the worker was dying when it took the call
                 self._backlog.appendleft(call)
+            elif stage == channels.SETTING_UP:
+                call.report(fatal(_crash_during(call, exit_code, " during its setup")))
             else:
                 call.report(_crash_during(call, exit_code))
         self._wanted = max(self._wanted, len(self._workers) + 1)

@@ -1,5 +1,6 @@
 """An error that is not an element's own ends the pass, whatever would skip it."""
 
+import os
 import sqlite3
 from contextlib import closing
 
@@ -54,6 +55,13 @@ async def test_a_setup_that_fails(on, op_options, map_options):
     fn = aiorun.op(lambda model, n: n, setup=lambda: {}["model"], on=on, **op_options)
     with pytest.raises(KeyError, match="model"):
         await skipping(fn, **map_options)
+
+
+@pytest.mark.parametrize("options", [{}, {"timeout": 30}])
+async def test_a_setup_that_kills_its_worker(options):
+    fn = aiorun.op(lambda model, n: n, setup=lambda: os._exit(9), on="process", **options)
+    with pytest.raises(aiorun.WorkerCrashedError, match="during its setup"):
+        await skipping(fn)
 
 
 async def test_a_pool_that_is_closed_or_missing():
