@@ -21,7 +21,7 @@ from aiorun.errors import FailedPreconditionError, fatal
 from aiorun.workers.blas import limit_blas
 from aiorun.workers.blocking import BlockingThreads, load_anyio, on_new_thread
 from aiorun.workers.cpu_gate import CpuGate
-from aiorun.workers.cpus import available_cpus
+from aiorun.workers.cpus import available_cpus, memory_limit
 from aiorun.workers.crew import finish_users_work
 from aiorun.workers.crew_owner import internal
 from aiorun.workers.loop_tasks import BackgroundLoop, CloseCallback, LoopTasks
@@ -34,6 +34,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _BLOCKING_THREADS = 40
+_MEMORY_BUDGET = 512 * 2**20
 _STALL_SECONDS = 0.1  # how long CPU-bound ops may all sleep before more are let in
 _PATIENCE_AT_EXIT = 1.0  # seconds for cancelled threads to end before the interpreter does
 
@@ -82,7 +83,8 @@ class Runtime:
         self.cpus = max(self.inter_op_threads, self.intra_op_threads)
         self.blocking_threads = count("blocking_threads", blocking_threads, _BLOCKING_THREADS)
         self.process_count = count("processes", processes, min(cpus, self.cpus))
-        self.memory_budget = count("memory_budget", memory_budget, _default_memory_budget())
+        affordable = int(min(_MEMORY_BUDGET, memory_limit() / 4))
+        self.memory_budget = count("memory_budget", memory_budget, affordable)
         self.optimizer = optimizer
         self.log_placement = log_placement
         self.blocking = BlockingThreads(self.blocking_threads)
@@ -372,15 +374,6 @@ def _at_exit() -> None:
     finish_users_work()
     for runtime in list(_runtimes):
         runtime._close(_PATIENCE_AT_EXIT)
-
-
-def _default_memory_budget() -> int:
-    """Return 512 MiB, or a quarter of the container's memory if that is less."""
-    budget = 512 * 2**20
-    for limit in ("memory.max", "memory/memory.limit_in_bytes"):
-        with contextlib.suppress(OSError, ValueError), open(f"/sys/fs/cgroup/{limit}") as file:
-            budget = min(budget, int(file.read()) // 4)
-    return budget
 
 
 def _forget_after_fork() -> None:

@@ -1,4 +1,4 @@
-"""How many CPUs this process may keep busy."""
+"""How much of the machine this process may use."""
 
 import math
 import os
@@ -27,25 +27,35 @@ def available_cpus(root: Path = Path("/")) -> int:
     return max(1, share)
 
 
+def memory_limit(root: Path = Path("/")) -> float:
+    """Return the bytes that this process's cgroups allow it, or infinity."""
+    limits = _cgroup_settings(root, "memory", ["memory.limit_in_bytes"], "memory.max")
+    return min((limit for (limit,) in limits), default=math.inf)
+
+
 def _quotas(root: Path) -> Iterator[int]:
-    """Yield each quota, in whole CPUs, of this process's cgroups and of those above them."""
+    version_1 = ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+    for quota, period in _cgroup_settings(root, "cpu", version_1, "cpu.max"):
+        if quota > 0:
+            yield math.ceil(quota / period)
+
+
+def _cgroup_settings(
+    root: Path, controller: str, version_1: list[str], version_2: str
+) -> Iterator[list[int]]:
+    """Yield the numbers in these files, for this process's cgroup and each one above it."""
     try:
         memberships = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:
         return
     for membership in memberships:
         _, controllers, path = membership.split(":", 2)
-        if not controllers:  # version 2
-            files = ["cpu.max"]
-        elif "cpu" in controllers.split(","):
-            files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
-        else:
+        if controllers and controller not in controllers.split(","):
             continue
+        files = version_1 if controllers else [version_2]
         group = Path(path.lstrip("/"))
         # A container often sees its own group at the top of the mount, whatever the path says.
         for level in (group, *group.parents):
             folder = root / "sys/fs/cgroup" / controllers / level
-            with suppress(OSError, ValueError):  # no such file, or the quota is "max"
-                quota, period = map(int, " ".join((folder / f).read_text() for f in files).split())
-                if quota > 0:
-                    yield math.ceil(quota / period)
+            with suppress(OSError, ValueError):  # no such file, or the limit is "max"
+                yield [int(word) for file in files for word in (folder / file).read_text().split()]

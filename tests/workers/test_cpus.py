@@ -1,8 +1,9 @@
+import math
 import os
 
 import pytest
 
-from aiorun.workers.cpus import available_cpus
+from aiorun.workers.cpus import available_cpus, memory_limit
 
 V1 = "5:memory:/job\n4:cpu,cpuacct:/job"
 
@@ -11,6 +12,14 @@ V1 = "5:memory:/job\n4:cpu,cpuacct:/job"
 def sixteen_cpus(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)), raising=False)
     monkeypatch.delenv("LOCAL_WORLD_SIZE", raising=False)
+
+
+def with_cgroups(root, membership, files):
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in {**files, "proc/self/cgroup": membership}.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+    return root
 
 
 def v1_quota(folder, quota):
@@ -33,11 +42,20 @@ def v1_quota(folder, quota):
     ],
 )
 def test_cgroup_quotas(tmp_path, membership, files, expected):
-    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
-    for name, text in {**files, "proc/self/cgroup": membership}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert available_cpus(tmp_path) == expected
+    assert available_cpus(with_cgroups(tmp_path, membership, files)) == expected
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "expected"),
+    [
+        ("0::/", {"memory.max": "max\n"}, math.inf),
+        ("0::/path/on/the/host", {"memory.max": "1000\n"}, 1000),
+        ("0::/slice/job", {"slice/job/memory.max": "max\n", "slice/memory.max": "2000\n"}, 2000),
+        (V1, {"memory/job/memory.limit_in_bytes": "3000\n"}, 3000),
+    ],
+)
+def test_cgroup_memory_limits(tmp_path, membership, files, expected):
+    assert memory_limit(with_cgroups(tmp_path, membership, files)) == expected
 
 
 @pytest.mark.parametrize(("size", "expected"), [("4", 4), ("5", 3), ("99", 1), ("0", 16), ("", 16)])
