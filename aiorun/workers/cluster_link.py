@@ -117,7 +117,7 @@ class Link:
             setup = await self._store(shipped.setup) if shipped.setup else None
             try:
                 reply = await self._submit(call, function, setup, request)
-            except _Bystander:
+            except _Bystander:  # once more; the second time, loading it is the likely killer
                 reply = await self._submit(call, function, setup, request)
             if reply == REFUSED:
                 raise _not_rerun(call)
@@ -143,9 +143,11 @@ class Link:
             reply: asyncio.Future[bytes] = _detached(future)
             return await asyncio.shield(reply)
         except distributed.KilledWorker as error:
-            kind = WorkerCrashedError if await self._ask("cancel", key=key) else _Bystander
-            deaths = error.allowed_failures + 1
-            raise kind(f"{deaths} Dask workers died while they had {call.name}") from None
+            problem = f"{error.allowed_failures + 1} Dask workers died while they had {call.name}"
+            if await self._ask("cancel", key=key):
+                raise WorkerCrashedError(problem) from None
+            cause = "before it started: its setup or its imports may be killing them"
+            raise fatal(_Bystander(f"{problem}, {cause}")) from None
         except distributed.client.FutureCancelledError as error:
             raise ConnectionError(f"Dask dropped the call: {error.reason}") from None
         except asyncio.CancelledError:
