@@ -16,6 +16,7 @@ import aiorun
 from benchmarks.harness import compare, loop_lag, peer
 
 BURST = 5000
+BURSTS = 8  # in a turn, so that each contestant meets its share of full garbage collections
 
 
 def small_task():
@@ -25,8 +26,12 @@ def small_task():
 async def small_tasks(cpus):
     loop = asyncio.get_running_loop()
 
-    def burst(start):
-        return lambda: asyncio.gather(*[start(small_task) for _ in range(BURST)])
+    def in_bursts(start):
+        async def run():
+            for _ in range(BURSTS):
+                await asyncio.gather(*[start(small_task) for _ in range(BURST)])
+
+        return run
 
     def one_by_one(start):
         async def run():
@@ -41,8 +46,8 @@ async def small_tasks(cpus):
             "run_in_executor": lambda fn: loop.run_in_executor(executor, fn),
             "anyio.to_thread": anyio.to_thread.run_sync,
         }
-        bursts = {name: burst(start) for name, start in starters.items()}
-        await compare(f"A burst of {BURST:,} small tasks", bursts, items=BURST, rounds=9)
+        bursts = {name: in_bursts(start) for name, start in starters.items()}
+        await compare(f"Bursts of {BURST:,} small tasks", bursts, items=BURSTS * BURST, rounds=3)
         singles = {name: one_by_one(start) for name, start in starters.items()}
         await compare("Small tasks, one at a time", singles, items=500)
 

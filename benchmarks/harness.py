@@ -1,6 +1,7 @@
 """Timing that is fair on a noisy machine: contestants take turns, and the median counts."""
 
 import asyncio
+import gc
 import importlib
 import inspect
 import statistics
@@ -36,6 +37,7 @@ async def compare(title, contestants, *, items=None, rounds=5):
     times = {name: [] for name in contestants}
     for _ in range(1 + rounds):
         for name, run in contestants.items():
+            gc.collect()  # or it would pay for the garbage of the one before
             times[name].append(await timed(run) / counts[name])
     warm = {name: statistics.median(runs[1:]) for name, runs in times.items()}
 
