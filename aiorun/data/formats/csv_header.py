@@ -19,6 +19,8 @@ TITLE_HINT = "if a title comes before the header, pass skip_lines="
 _DELIMITERS = ",;\t|"
 _SAMPLE_ROWS = 20
 _BLANK = re.compile(r'(?:[\s,;|]|""(?!"))*+')  # a row of empty cells
+_DECLARED = re.compile(r'sep=([^"\r\n])\s*')  # Excel's way to name the delimiter
+_QUOTED = re.compile(r'"(?<![^,;\t|\r\n ]")[^"]*(?:""[^"]*)*"')
 
 
 def _private_csv() -> Any:
@@ -55,8 +57,8 @@ def read_header(
         for item in enumerate(lines, 1)
         if item[0] > skip_lines and not _BLANK.fullmatch(item[1])
     )
-    if (first := next(filled, None)) and (declared := re.fullmatch(r'sep=([^"\r\n])\s*', first[1])):
-        skip_lines = first[0]  # Excel's convention
+    if (first := next(filled, None)) and (declared := _DECLARED.fullmatch(first[1])):
+        skip_lines = first[0]
         delimiter, first = delimiter or declared[1], next(filled, None)
     if first is None:
         return None
@@ -82,10 +84,11 @@ def read_header(
             f"pass names= with skip_lines={number} to rename them, or {TITLE_HINT}"
         )
     end = number - 1 + reader.line_num
-    wider: list[bool] = []
+    rows: list[list[str]] = []
     with contextlib.suppress(csv.Error):
-        wider.extend(any(row[len(names) :]) for row in reader if any(row))
-    if sum(wider) > max(len(wider) / 2, 1):
+        rows.extend(filter(any, reader))
+    width = len(names)
+    if sum([any(row[width:]) for row in rows if len(row) > width]) > max(len(rows) / 2, 1):
         raise DataLossError(
             f"{where}: most rows have more fields than the header, {names!r:.200}; {TITLE_HINT}"
         )
@@ -108,18 +111,19 @@ def _dialect(delimiter: str, header: str) -> dict[str, Any]:
 
 def _choose_delimiter(sample: list[str], where: str) -> str:
     # A delimiter inside quotes must not count, even when the quotes follow another delimiter.
-    text = re.sub(r'"(?<![^,;\t|\r\n ]")[^"]*(?:""[^"]*)*"', "x", "".join(sample))
+    text = _QUOTED.sub("x", "".join(sample))
     rows = list(filter(str.strip, text.replace("\r", "\n").split("\n")))[:_SAMPLE_ROWS]
-    widths = {delimiter: [row.count(delimiter) + 1 for row in rows] for delimiter in _DELIMITERS}
-    found = [delimiter for delimiter, counts in widths.items() if counts[0] > 1]
-    steady = [delimiter for delimiter in found if len(set(widths[delimiter])) == 1]
-    if len(choices := steady or found) > 1:
-        listed = " or ".join(map(repr, choices))
+    found = [delimiter for delimiter in _DELIMITERS if delimiter in rows[0]]
+    if len(found) > 1:
+        steady = [each for each in found if len({row.count(each) for row in rows}) == 1]
+        found = steady or found
+    if len(found) > 1:
+        listed = " or ".join(map(repr, found))
         raise DataLossError(f"{where}: the delimiter could be {listed}; pass delimiter=")
-    if choices:
-        return choices[0]
-    for delimiter, counts in widths.items():
-        if 2 * sum(count > 1 for count in counts) >= len(counts):
+    if found:
+        return found[0]
+    for delimiter in _DELIMITERS:
+        if 2 * sum(delimiter in row for row in rows) >= len(rows):
             raise DataLossError(
                 f"{where}: this line has one column, but those below are split by {delimiter!r}; "
                 f"{TITLE_HINT}, or if there is one column, delimiter="

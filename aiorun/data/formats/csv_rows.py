@@ -15,7 +15,7 @@ from aiorun.data.formats.csv_header import TITLE_HINT, Header, csv, read_header
 from aiorun.data.formats.listing import File
 from aiorun.data.formats.reader import Mark, Part, Piece, too_large
 from aiorun.data.formats.rows import check_names, row_maker
-from aiorun.data.formats.text import UNDECODABLE, Lines, Text, TextFormat
+from aiorun.data.formats.text import UNDECODABLE, Text, TextFormat
 from aiorun.errors import DataLossError, InvalidArgumentError, ResourceExhaustedError, add_note
 
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
@@ -55,17 +55,15 @@ class CsvFormat(TextFormat):
         # Every shard and every restore goes by the same file, so that they give the same errors.
         format, first = copy.copy(self), next((file for file in files if file.size), None)
         if first and len(files) > 1:
-            with (
-                contextlib.suppress(DataLossError, ResourceExhaustedError),
-                self.open(first) as raw,
-            ):
-                header = read_header(Text(raw, self), self.delimiter, self.names, self.skip_lines)
+            with contextlib.suppress(DataLossError, ResourceExhaustedError), first.open() as raw:
+                text = Text(first, raw, self)
+                header = read_header(text, self.delimiter, self.names, self.skip_lines)
                 format.first = (first.name, header.names) if header else None
         return format
 
     def read(self, file: File, mark: Mark, part: Part) -> Generator[Piece, None, None]:
-        with self.open(file) as stream:
-            text = Text(stream, self)
+        with file.open() as raw:
+            text = Text(file, raw, self)
             if header := read_header(text, self.delimiter, self.names, self.skip_lines):
                 self._check_columns(header.names, text.where(header.end or 1))
                 start = mark if any(mark) else Mark(skip=header.end)
@@ -90,43 +88,40 @@ class _Rows:
     def __init__(self, format: CsvFormat, text: Text, header: Header) -> None:
         self.format, self.text, self.header = format, text, header
         self.make = row_maker(header.names, format.converters)
-        self.pending: list[Lines] = []  # the blocks that hold lines after `done`
         self.done = 0  # the line on which the last whole row ended
+        self.pending: list[str] = []  # the lines after that one
+        self.damaged = False  # whether some of them may not have decoded
 
     def read(self, mark: Mark) -> Iterator[Piece]:
-        self.done, unfinished = mark.line + mark.skip, 0
+        self.done, limit = mark.line + mark.skip, self.text.limit
+        size = unfinished = 0
         try:
             for block in self.text.blocks(mark, keep_ends=True):
-                self.pending.append(block)
+                if not self.pending:
+                    mark, self.damaged = block.mark, False
+                self.pending += block.lines[max(self.done - block.mark.line, 0) :]
+                self.damaged |= block.damaged
                 # Parsing a long row again after every block would take quadratic time.
-                if sum(block.size for block in self.pending) > min(2 * unfinished, self.text.limit):
-                    yield from self.parse_pending()
-                    unfinished = sum(map(len, self.pending_lines()))
-                    if unfinished > self.text.limit:
+                if (size := size + block.size) > min(2 * unfinished, limit):
+                    yield from self.parse_pending(mark)
+                    mark = block.mark if block.mark.line <= self.done else mark
+                    size = unfinished = sum(map(len, self.pending))
+                    if unfinished > limit:
                         what = "a quote may be left open, as the row"
-                        raise too_large(self.text.where(self.done + 1), what, self.text.limit)
+                        raise too_large(self.text.where(self.done + 1), what, limit)
         except (DataLossError, ResourceExhaustedError):
-            yield from self.parse_pending()
+            yield from self.parse_pending(mark)
             raise
-        yield from self.parse_pending()
+        if size > unfinished:
+            yield from self.parse_pending(mark)
         if self.pending:
             raise DataLossError(
                 f"{self.text.where(self.done + 1)}: a quote is left open, or the file is cut short"
             )
 
-    def pending_lines(self) -> list[str]:
-        lines = itertools.chain.from_iterable(block.lines for block in self.pending)
-        return list(lines)[self.done - self.pending[0].mark.line :] if self.pending else []
-
-    def parse_pending(self) -> Iterator[Piece]:
-        if lines := self.pending_lines():
-            start = self.pending[0].mark
-            mark, damaged = (
-                start._replace(skip=self.done - start.line),
-                any(b.damaged for b in self.pending),
-            )
-            yield from zip(itertools.repeat(mark), self.parse(lines, damaged))
-        self.pending = [b for b in self.pending if b.mark.line + len(b.lines) > self.done]
+    def parse_pending(self, earlier: Mark) -> Iterator[Piece]:
+        mark = Mark(earlier.offset, earlier.line, skip=self.done - earlier.line)
+        return zip(itertools.repeat(mark), self.parse(self.pending, self.damaged))
 
     def parse(self, lines: list[str], damaged: bool) -> Iterator[list[Any] | Exception]:
         """Yield the whole rows among `lines`, and move `done` past them."""
@@ -158,7 +153,7 @@ class _Rows:
                 else:
                     yield error
                 records, used = [], reader.line_num
-        self.done = origin + used
+        self.done, self.pending = origin + used, lines[used:]
         yield records
 
     def examine(self, row: list[str], line: int) -> list[dict[str, Any]]:

@@ -23,8 +23,8 @@ class LineFormat(TextFormat):
         return self.compression_of(file) is None
 
     def read(self, file: File, mark: Mark, part: Part) -> Generator[Piece, None, None]:
-        with self.open(file) as stream:
-            text = Text(stream, self)
+        with file.open() as raw:
+            text = Text(file, raw, self)
             if part.count > 1:
                 text.narrow(*part.of(file.size))
             for mark_here, _, lines, damaged in text.blocks(mark):

@@ -7,7 +7,7 @@ import os
 import re
 import stat
 from collections.abc import Iterable, Iterator, Mapping
-from typing import IO, Any, Self
+from typing import IO, Any, NamedTuple, Self
 
 from aiorun.data.formats.extras import need
 from aiorun.errors import FailedPreconditionError, InvalidArgumentError
@@ -19,8 +19,7 @@ _WILDCARD = re.compile(r"[*?[]")
 _VERSION_KEYS = ("ETag", "etag", "generation", "mtime", "last_modified", "Last-Modified", "created")
 
 
-@dataclasses.dataclass(frozen=True)
-class File:
+class File(NamedTuple):
     """A file as it was when listed. `name` is for messages, and `fs` is None for a local file."""
 
     name: str
@@ -32,22 +31,18 @@ class File:
     @contextlib.contextmanager
     def open(self) -> Iterator[IO[bytes]]:
         """Open the file, and check before and after reading that it is the one that was listed."""
+        fs, path = self.fs, self.path
+        with open(path, "rb") if fs is None else fs.open(path, "rb", block_size=8 << 20) as stream:
+            self._check(stream)
+            yield stream
+            self._check(stream)
+
+    def _check(self, stream: IO[bytes]) -> None:
         if self.fs is None:
-            with open(self.path, "rb") as stream:
-                self._check(_local_file(self.path, os.fstat(stream.fileno())))
-                yield stream
-                self._check(_local_file(self.path, os.fstat(stream.fileno())))
+            now = _local_file(self.path, os.fstat(stream.fileno()))
         else:
-            self._check(self._remote_now())
-            with self.fs.open(self.path, "rb", block_size=8 << 20) as stream:
-                yield stream
-            self._check(self._remote_now())
-
-    def _remote_now(self) -> "File":
-        self.fs.invalidate_cache(self.path)
-        return _remote_file(self.fs, self.path, self.fs.info(self.path))
-
-    def _check(self, now: "File") -> None:
+            self.fs.invalidate_cache(self.path)
+            now = _remote_file(self.fs, self.path, self.fs.info(self.path))
         if (now.size, now.version) != (self.size, self.version):
             raise FailedPreconditionError(f"{self.name} has changed since iteration began")
 
@@ -98,7 +93,7 @@ class Listing:
 
     @property
     def files(self) -> list[File]:
-        self._files = self._files or [url or self._stat(path) for path, url in self._matches()]
+        self._files = self._files or [file or self._stat(path) for path, file in self._matches()]
         return self._files
 
     def _stat(self, path: str) -> File:
@@ -112,7 +107,7 @@ class Listing:
             matches: Mapping[str, File | None] = (
                 self._remote_matches(pattern)
                 if "://" in pattern
-                else dict.fromkeys(self._local_matches(pattern))
+                else dict(self._local_matches(pattern))
             )
             if not matches:
                 raise self._no_match(pattern)
@@ -122,16 +117,21 @@ class Listing:
             seen |= new
         return found
 
-    def _local_matches(self, pattern: str) -> Iterator[str]:
+    def _local_matches(self, pattern: str) -> Iterator[tuple[str, File | None]]:
+        """Yield each path, with its `File` if finding it has told us that much."""
         if os.path.isdir(whole := os.path.join(self.directory, pattern)):
-            pattern = os.path.join(glob.escape(pattern), "**")
+            pattern = os.path.join(glob.escape(pattern), "**", "*")
         elif os.path.lexists(whole):  # its name may only look like a glob
-            yield pattern
+            yield pattern, None
             return
         for match in glob.iglob(pattern, root_dir=self.directory, recursive=True):
-            whole = os.path.join(self.directory, match)
-            if os.path.isfile(whole) or not os.path.exists(whole):  # a broken link must be noticed
-                yield match
+            try:
+                status = os.stat(whole := os.path.join(self.directory, match))
+            except OSError:  # a broken link, which a reader must not pass over
+                yield match, None
+            else:
+                if stat.S_ISREG(status.st_mode):
+                    yield match, _local_file(whole, status)
 
     def _remote_matches(self, url: str) -> dict[str, File]:
         if url.startswith(("s3://", "s3a://")):

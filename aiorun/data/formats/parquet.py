@@ -8,7 +8,7 @@ from aiorun.data.formats.extras import need
 from aiorun.data.formats.listing import File
 from aiorun.data.formats.reader import Format, Mark, Part, Piece
 from aiorun.data.formats.rows import check_names, repeated, row_maker
-from aiorun.data.formats.streams import CHUNK_BYTES
+from aiorun.data.formats.streams import READ_BYTES
 from aiorun.errors import DataLossError
 
 _BATCH_CELLS = 1 << 15
@@ -98,6 +98,6 @@ def _batch_rows(group: Any, names: list[str]) -> int:
     chosen = [chunk for chunk in chunks if chunk.path_in_schema.partition(".")[0] in wanted]
     size = sum(chunk.total_uncompressed_size for chunk in chosen)
     cells = sum(chunk.num_values for chunk in chosen)
-    batches = max(size / (4 * CHUNK_BYTES), cells / _BATCH_CELLS, 1)
+    batches = max(size / (4 * READ_BYTES), cells / _BATCH_CELLS, 1)
     # The cap is for dictionary-coded columns, whose stored size says little about their real one.
     return max(min(int(group.num_rows / batches), 2048), 1)

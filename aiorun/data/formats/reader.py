@@ -64,8 +64,7 @@ class Position(NamedTuple):
     done: int = 0
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
-class Block:
+class Block(NamedTuple):
     """Records, or else one error, with the position of the first and the distance between them."""
 
     records: list[Any]

@@ -1,9 +1,8 @@
 """Makes a dict of each row of a table."""
 
-import collections
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
-from types import CodeType
 from typing import Any
 
 from aiorun.errors import InvalidArgumentError
@@ -14,27 +13,37 @@ def row_maker(
 ) -> Callable[..., dict[str, Any]]:
     """Return a function of one argument a column. An empty cell that has a converter gives None.
 
-    A dict display is twice as fast as `dict(zip(...))`. Only column numbers enter the code.
+    It is compiled, which makes it twice as fast as `dict(zip(...))`.
     """
-    scope: dict[str, Any] = {}
-    for i, name in enumerate(names):
-        scope[f"name{i}"], scope[f"convert{i}"] = name, converters.get(name)
-    code = _row_code(tuple(name in converters for name in names))
-    return eval(code, scope)  # type: ignore[no-any-return]
+    bind = _compile(tuple(names), tuple(converters))
+    return bind(*converters.values())
 
 
 @functools.lru_cache(16)  # compiling takes longer than reading a small file
-def _row_code(converted: tuple[bool, ...]) -> CodeType:
-    cells = ", ".join(f"cell{i}" for i in range(len(converted)))
-    items = ", ".join(
-        f"name{i}: convert{i}(cell{i}) if cell{i} else None" if convert else f"name{i}: cell{i}"
-        for i, convert in enumerate(converted)
-    )
-    return compile(f"lambda {cells}: {{{items}}}", "<row>", "eval")
+def _compile(
+    names: tuple[str, ...], converted: tuple[str, ...]
+) -> Callable[..., Callable[..., dict[str, Any]]]:
+    """Return a function of the converters. Only column numbers enter the code, and never names."""
+    lines = [
+        f"def bind({', '.join(f'convert{i}' for i in range(len(converted)))}):",
+        f"  def make({', '.join(f'cell{i}' for i in range(len(names)))}):",
+        "    row = blank.copy()",
+    ]
+    for i, name in enumerate(names):
+        value = f"cell{i}"
+        if name in converted:
+            value = f"convert{converted.index(name)}({value}) if {value} else None"
+        lines.append(f"    row[name{i}] = {value}")
+    lines += ["    return row", "  return make"]
+    scope: dict[str, Any] = {f"name{i}": name for i, name in enumerate(names)}
+    scope["blank"] = dict.fromkeys(names)
+    exec(compile("\n".join(lines), "<row>", "exec"), scope)
+    return scope["bind"]  # type: ignore[no-any-return]
 
 
 def repeated(names: Sequence[str]) -> list[str]:
-    return [name for name, count in collections.Counter(names).items() if count > 1]
+    ordered = sorted(names)
+    return [name for name, after in itertools.pairwise(ordered) if name == after]
 
 
 def check_names(argument: str, names: Sequence[str] | None) -> list[str] | None:

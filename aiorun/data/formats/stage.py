@@ -2,14 +2,16 @@
 
 import dataclasses
 import threading
+import time
 from collections.abc import Generator, Mapping
 from functools import partial
 from typing import Any
 
-from aiorun.data.chunk import Chunk, State
+from aiorun.data.chunk import CHUNK_BYTES, MAX_CHUNK, Chunk, State, join
 from aiorun.data.formats.listing import Listing
 from aiorun.data.formats.reader import Block, Format, Part, Position, Reader, fingerprint
-from aiorun.data.places import THREAD, move_to
+from aiorun.data.formats.streams import READ_BYTES
+from aiorun.data.places import THREAD, TIME_SLICE, move_to
 from aiorun.data.run import Context
 from aiorun.data.stages.base import Node, Source, Stage, is_count, is_list
 from aiorun.errors import add_note, name_of
@@ -78,6 +80,7 @@ class ReadFilesStage(Source):
         super().__init__(node, context, state)
         self._saved = state.get(node.depth)
         self._blocks: Generator[Block, None, None] | None = None
+        self._failure: Exception | None = None
         self._reading = threading.Lock()
         context.scope.on_close(self._close)
 
@@ -85,20 +88,38 @@ class ReadFilesStage(Source):
         await move_to(THREAD)
         try:
             with self._reading:
-                block = next(self._blocks or self._begin(), None)
-        except Exception as error:
-            add_note(error, f"in {self.node.describe()}; built at {self.node.line}")
-            raise
+                self._read()
         finally:
             if self.context.scope.closed:
                 await self._close()
-        if block is None:
-            return self.end()
-        mark = partial(_state, self.node.depth, self._reader, block.start, block.step)
-        if block.error is None:
-            self.emit(Chunk(block.records, mark))
-        else:
-            self.fail(block.error, partial(mark, 1))
+
+    def _read(self) -> None:
+        """Emit a time slice's worth of blocks as one chunk, since files may be tiny."""
+        if self._failure is not None:
+            raise self._failure
+        chunks: list[Chunk] = []
+        until, count, nbytes = time.perf_counter() + TIME_SLICE, 0, 0
+        try:
+            for block in self._blocks or self._begin():
+                mark = partial(_state, self.node.depth, self._reader, block.start, block.step)
+                if block.error is not None:
+                    self._emit_joined(chunks)
+                    return self.fail(block.error, partial(mark, 1))
+                chunks.append(Chunk(block.records, mark))
+                count += len(block.records)
+                nbytes += min(self._reader.files[block.start.file].size, READ_BYTES)
+                if 2 * count > MAX_CHUNK or nbytes >= CHUNK_BYTES or time.perf_counter() > until:
+                    break
+            else:
+                self.end()
+        except Exception as error:
+            add_note(error, f"in {self.node.describe()}; built at {self.node.line}")
+            self._failure = error  # for the next pull, after the records that came before it
+        self._emit_joined(chunks)
+
+    def _emit_joined(self, chunks: list[Chunk]) -> None:
+        if chunks:
+            self.emit(join(chunks))
 
     def _begin(self) -> Generator[Block, None, None]:
         self._reader = reader = Reader(self.node.format, self.node.listing.files, self.node.shard)

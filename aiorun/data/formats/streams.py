@@ -1,9 +1,7 @@
 """A file's bytes, decompressed, in chunks. A cut or corrupt archive is never a short one."""
 
-import contextlib
 import dataclasses
 import io
-import os
 import re
 import sys
 import zlib
@@ -17,7 +15,7 @@ from aiorun.data.formats.listing import File
 from aiorun.data.formats.reader import Format
 from aiorun.errors import DataLossError
 
-CHUNK_BYTES = 1 << 18
+READ_BYTES = 1 << 18
 
 _SUFFIXES = {
     ".gz": "gzip",
@@ -45,6 +43,7 @@ _ADVICE = {
     "pass 'zip://*::' followed by its URL",
     rb"PAR1\x15": "it looks like Parquet: use read_parquet",
 }
+_KNOWN_START = re.compile(b"|".join(b"(%b)" % start for start in _ADVICE))
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -62,69 +61,77 @@ class StreamFormat(Format):
 
     def compression_of(self, file: File) -> str | None:
         if self.compression == "infer":
-            return _SUFFIXES.get(os.path.splitext(file.name)[1].lower())
+            return _SUFFIXES.get(file.name[file.name.rfind(".") :].lower())
         return self.compression
 
-    @contextlib.contextmanager
-    def open(self, file: File) -> Iterator["Stream"]:
-        compression = self.compression_of(file)
-        if compression and not file.size:  # Python's gzip alone would take it for an empty archive
-            raise DataLossError(f"{file.name}, offset 0: the {compression} data is cut short")
-        with file.open() as raw, _decompressed(raw, compression) as stream:
-            yield Stream(file.name, stream, compression)
 
-
-@dataclasses.dataclass
 class Stream:
-    """An open file. Offsets count decompressed bytes."""
+    """An open file. Offsets count decompressed bytes.
 
-    name: str
-    raw: Any
-    compression: str | None
+    `head` is its first chunk, which is read once, however many times a format looks at it.
+    """
+
+    def __init__(self, file: File, raw: IO[bytes], compression: str | None) -> None:
+        self.name = file.name
+        self._compression = compression
+        self._source: Any = _decompressed(raw, compression) if compression else raw
+        self._offset = 0  # where the source stands
+        self._end = sys.maxsize if compression else file.size
+        self._fault: DataLossError | None = None  # why nothing can be read past `_end`
+        if compression and not file.size:  # Python's gzip alone would take it for an empty archive
+            self._break_off(EOFError("the file is empty"))
+        self.head = self._read(0, READ_BYTES)
 
     def chunks(
-        self, offset: int, stop: int = sys.maxsize, size: int = CHUNK_BYTES
+        self, offset: int, stop: int = sys.maxsize, size: int = READ_BYTES
     ) -> Iterator[bytes]:
         """Yield the bytes from `offset` to `stop`, in chunks of `size` but for the last."""
-        pieces: list[bytes] = []
-        try:
-            self.raw.seek(offset)
-            # A decompressor's `read` drops the good bytes that it holds when it meets bad ones.
-            read = self.raw.read1 if self.compression else self.raw.read
-            boundary = min(offset + size, stop)
-            while offset < stop and (piece := read(boundary - offset)):
-                pieces.append(piece)
-                offset += len(piece)
-                if offset == boundary:
-                    yield b"".join(pieces)
-                    check_cancelled()
-                    pieces, boundary = [], min(offset + size, stop)
-        except Exception as error:
-            if not (self.compression and _is_corruption(error)):
-                raise
-            if pieces:
-                yield b"".join(pieces)
-            fault = (
-                "is cut short" if isinstance(error, EOFError) else "is corrupt or of another kind"
-            )
-            raise DataLossError(
-                f"{self.name}, offset {offset}: the {self.compression} data {fault} ({error})"
-            ) from error
-        if pieces:
-            yield b"".join(pieces)
+        while offset < (end := min(offset + size, stop, self._end)):
+            chunk = self.head[offset:end]
+            if offset + len(chunk) < end:
+                check_cancelled()
+                chunk += self._read(offset + len(chunk), end)
+            if chunk:
+                yield chunk
+            offset += len(chunk)
+        if self._fault is not None and offset < stop:
+            raise self._fault
 
-    def head(self) -> bytes:
-        return next(self.chunks(0, 8), b"")
+    def _read(self, start: int, stop: int) -> bytes:
+        pieces = []
+        # A decompressor's `read` drops the good bytes that it holds when it meets bad ones.
+        read = self._source.read1 if self._compression else self._source.read
+        try:
+            if start != self._offset:
+                self._offset = start
+                self._source.seek(start)
+            while (missing := min(stop, self._end) - self._offset) > 0:
+                if piece := read(missing):
+                    pieces.append(piece)
+                    self._offset += len(piece)
+                else:
+                    self._end = self._offset
+        except Exception as error:
+            if not (self._compression and _is_corruption(error)):
+                raise
+            self._break_off(error)
+        return b"".join(pieces)
+
+    def _break_off(self, error: Exception) -> None:
+        fault = "is cut short" if isinstance(error, EOFError) else "is corrupt or of another kind"
+        self._end = self._offset
+        self._fault = DataLossError(
+            f"{self.name}, offset {self._end}: the {self._compression} data {fault} ({error})"
+        )
 
 
 def advice_on(head: bytes) -> str:
     """Return advice for an error message if `head` is how a known kind of binary file starts."""
-    return next((advice for start, advice in _ADVICE.items() if re.match(start, head)), "")
+    match = _KNOWN_START.match(head)
+    return list(_ADVICE.values())[match.lastindex - 1] if match and match.lastindex else ""
 
 
-def _decompressed(raw: IO[bytes], compression: str | None) -> Any:
-    if compression is None:
-        return contextlib.nullcontext(raw)
+def _decompressed(raw: IO[bytes], compression: str) -> Any:
     if compression == "zlib":
         return _ZlibFile(raw)
     if compression == "zstd" and sys.version_info < (3, 14):
@@ -149,11 +156,11 @@ class _ZlibFile(io.BufferedIOBase):
     def seek(self, offset: int, whence: int = 0) -> int:
         self._raw.seek(0)
         self._decompressor, left = zlib.decompressobj(), offset
-        while left and (skipped := self.read1(min(left, CHUNK_BYTES))):
+        while left and (skipped := self.read1(min(left, READ_BYTES))):
             left -= len(skipped)
         return offset - left
 
-    def read1(self, size: int = CHUNK_BYTES) -> bytes:
+    def read1(self, size: int = READ_BYTES) -> bytes:
         while True:
             if self._decompressor.eof:  # another stream may follow
                 if not (data := self._decompressor.unused_data or self._raw.read(1)):

@@ -5,16 +5,18 @@ import dataclasses
 import io
 import sys
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
+from aiorun.data.formats.listing import File
 from aiorun.data.formats.reader import Mark, too_large
-from aiorun.data.formats.streams import CHUNK_BYTES, Stream, StreamFormat, advice_on
+from aiorun.data.formats.streams import READ_BYTES, Stream, StreamFormat, advice_on
 from aiorun.errors import DataLossError, InvalidArgumentError
 
 # Stands for bytes that do not decode, so that they cost their own line and no other.
 UNDECODABLE = "\udcff"
 codecs.register_error("aiorun.mark", lambda error: (UNDECODABLE, error.end))
 
+_OTHER_BREAKS = "\v\f\x1c\x1d\x1e\x85\u2028\u2029"  # `splitlines` ends a line at these too
 _BYTE_ORDER_MARKS = {
     "\ufeff".encode(name): name
     for name in ("utf-8", "utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")
@@ -46,9 +48,10 @@ class Lines(NamedTuple):
 class Text:
     """An open text file. LF, CRLF and CR each end a line, as they do for `open`."""
 
-    def __init__(self, stream: Stream, options: TextFormat) -> None:
-        self.stream, self.limit = stream, options.max_record_bytes
-        head = stream.head()
+    def __init__(self, file: File, raw: IO[bytes], options: TextFormat) -> None:
+        self.stream = Stream(file, raw, options.compression_of(file))
+        self.limit = options.max_record_bytes
+        head = self.stream.head
         bom = next(filter(head.startswith, _BYTE_ORDER_MARKS), b"")
         self.encoding = _BYTE_ORDER_MARKS.get(bom, options.encoding)
         self.lf, self.cr = "\n".encode(self.encoding), "\r".encode(self.encoding)
@@ -93,7 +96,7 @@ class Text:
         """Yield runs of whole lines, then None if one is too long."""
         width = len(self.lf)
         # No line inside one chunk can pass the limit, so only those that span chunks need a check.
-        size = max(min(CHUNK_BYTES, self.limit) // width, 1) * width
+        size = max(min(READ_BYTES, self.limit) // width, 1) * width
         held: list[bytes] = []
         held_size, after_cr = 0, False
         for chunk in self.stream.chunks(offset, self.stop, size):
@@ -141,12 +144,7 @@ class Text:
 
 
 def _split(text: str, keep_ends: bool) -> list[str]:
-    # Not splitlines, which also breaks at form feeds and U+2028.
-    if keep_ends:
-        return io.StringIO(text, newline="").readlines()
-    if "\r" in text:
-        text = text.replace("\r\n", "\n").replace("\r", "\n")
-    lines = text.split("\n")
-    if not lines[-1]:
-        lines.pop()
-    return lines
+    if not any(map(text.__contains__, _OTHER_BREAKS)):
+        return text.splitlines(keep_ends)
+    lines = io.StringIO(text, newline="").readlines()
+    return lines if keep_ends else [line.rstrip("\r\n") for line in lines]

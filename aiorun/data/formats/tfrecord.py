@@ -17,8 +17,8 @@ _FOOTER = struct.Struct("<I")  # the data's checksum
 
 class TFRecordFormat(StreamFormat):
     def read(self, file: File, mark: Mark, part: Part) -> Generator[Piece, None, None]:
-        with self.open(file) as stream:
-            yield from self._pieces(stream, mark.offset)
+        with file.open() as raw:
+            yield from self._pieces(Stream(file, raw, self.compression_of(file)), mark.offset)
 
     def _pieces(self, stream: Stream, offset: int) -> Iterator[Piece]:
         crc = need("google_crc32c", "tfrecord").value
