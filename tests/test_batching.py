@@ -470,14 +470,21 @@ async def test_a_dataset_stays_within_a_small_queue():
     assert await Dataset.range(50).map(predict).to_list() == list(range(0, 100, 2))
 
 
-async def test_each_batch_is_a_trace_event():
+def test_each_batch_is_a_trace_event():
+    @aiorun.batched(max_size=4)
+    async def slow(items):
+        return await asyncio.sleep(5, items)
+
+    async def main():
+        await all_of(slow, range(6))
+
     events = []
     with tracing.listen(events.append):
-        await all_of(aiorun.batched(double, max_size=4), range(6))
+        run_in_virtual_time(main())
     first, second = (event for event in events if event.category == "batch")
-    assert (first.name, first.details["size"], first.details["queue_depth"]) == ("double", 4, 2)
+    assert (first.name, first.details["size"], first.details["queue_depth"]) == ("slow", 4, 2)
     assert (second.details["size"], second.details["queue_depth"]) == (2, 0)
-    assert second.details["wait"] > first.details["wait"] >= 0
+    assert (first.details["wait"], second.details["wait"]) == (0, 5)
 
 
 def test_it_looks_like_a_function_of_one_item():
