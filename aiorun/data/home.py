@@ -53,7 +53,7 @@ class Home:
 
         def begin(step: Place) -> None:
             try:
-                spawn(carry, journey, step)
+                spawn(_carry, journey, step)
             except (asyncio.CancelledError, FailedPreconditionError):  # closed meanwhile
                 journey.close()
 
@@ -76,3 +76,7 @@ class Home:
         if (task := ended.result()) is None or task.cancelled():
             raise FailedPreconditionError("this iterator is closed")
         return task.result()
+
+
+async def _carry(journey: Journey[None], step: Place) -> None:
+    await carry(journey, step)

@@ -130,7 +130,8 @@ class Iterator(Generic[T]):
         try:
             while item is NOTHING:
                 try:
-                    if (item := await stream.next()) is NOTHING:
+                    item = stream.poll()
+                    if item is NOTHING and (item := await stream.next()) is NOTHING:
                         raise StopAsyncIteration
                 except FailedPreconditionError:
                     if self._stream is stream:

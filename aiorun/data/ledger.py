@@ -7,20 +7,10 @@ from operator import length_hint
 from typing import Any, NamedTuple
 
 from aiorun.data.checkpoint import Checkpoint
-from aiorun.data.chunk import Chunk, Mark, Position, State
+from aiorun.data.chunk import Chunk, Mark, State
 
-
-class Delivery(NamedTuple):
-    """The chunk that is being handed out, and what gives the state at any point in it."""
-
-    cursor: Iterator[Any]
-    length: int
-    mark: Mark
-    offset: int
-    before: Position
-    costly: bool  # making it again would repeat effects
-    uncopied: int  # the run's count of that name after this chunk was made
-    uncopied_before: int
+# A point in the pass: the mark and count that give its state, and the run's `uncopied` there.
+Point = tuple[Mark, int, int]
 
 
 class Noted(NamedTuple):
@@ -34,34 +24,32 @@ class Ledger:
     """Consumers take elements straight from a list's iterator, which does the counting."""
 
     def __init__(self, start: Checkpoint) -> None:
-        self.start = start
+        self._start = start
         self.restored_elements = iter(start.pending)
-        self._delivery: Delivery | None = None
+        first: Point = (lambda _: start.state, 0, 0)
+        # The chunk that is being handed out: its cursor and length, whether making it again would
+        # repeat effects, and the points before and after it. One tuple, for other threads' sake.
+        self._delivery = (self.restored_elements, len(start.pending), True, first, first)
 
-    def hand_out(
-        self, chunk: Chunk, before: Position, has_effects: bool, uncopied: int
-    ) -> Iterator[Any]:
-        """Return a cursor over `chunk`, which follows the position `before`."""
-        cursor, costly = iter(list(chunk.items)), has_effects and not chunk.failed
-        earlier = self._delivery.uncopied if self._delivery else 0
-        self._delivery = Delivery(
-            cursor, len(chunk.items), chunk.mark, chunk.offset, before, costly, uncopied, earlier
-        )
+    def hand_out(self, chunk: Chunk, has_effects: bool, uncopied: int) -> Iterator[Any]:
+        """Return a cursor over `chunk`, which follows the last one."""
+        items = [*chunk.items]
+        cursor, after = iter(items), (chunk.mark, chunk.offset + len(items), uncopied)
+        costly = has_effects and not chunk.failed
+        self._delivery = (cursor, len(items), costly, self._delivery[-1], after)
         return cursor
 
     def now(self) -> Noted:
         """Note the present position. Working it out may be slow, so that is left for later."""
 
         def at(state: State, *pending: Any) -> Checkpoint:
-            return replace(self.start, state=state, pending=list(pending))
+            return replace(self._start, state=state, pending=list(pending))
 
-        if (delivery := self._delivery) is None:
-            left = list(copy.copy(self.restored_elements))
-            return Noted(lambda: at(self.start.state, *left), 0)
-        cursor, length, mark, offset, before, costly, uncopied, earlier = delivery
+        cursor, length, costly, before, after = self._delivery
         rest = copy.copy(cursor)  # other threads go on taking from the cursor itself
-        if delivered := length - length_hint(rest):
-            return Noted(lambda: at(mark(offset + delivered)), uncopied)
-        if length and costly:  # its caller gave up waiting
-            return Noted(lambda: at(mark(offset + length), *rest), uncopied)
-        return Noted(lambda: at(before()), earlier if length else uncopied)
+        left, (mark, count, uncopied) = length_hint(rest), after
+        if after is before or (left == length and costly):  # restored, or its caller gave up
+            return Noted(lambda: at(mark(count), *rest), uncopied)
+        if left == length > 0:
+            (mark, count, uncopied), left = before, 0
+        return Noted(lambda: at(mark(count - left)), uncopied)

@@ -5,9 +5,11 @@ from collections.abc import Callable
 from typing import Self
 
 from aiorun.config import OptimizerConfig
+from aiorun.data.places import LOOP, move_to
 from aiorun.data.stages.base import Node
 from aiorun.errors import DeadlineExceededError
-from aiorun.optimizer.driver import optimize
+from aiorun.optimizer.driver import optimize, run_passes
+from aiorun.optimizer.registry import select_passes
 
 logger = logging.getLogger("aiorun.optimizer")
 
@@ -42,8 +44,13 @@ class Pipeline:
 
 
 async def plan(pipeline: Pipeline, config: OptimizerConfig) -> Node:
-    """Return the steps to run for `pipeline`, which is bound."""
+    """Return the steps to run for `pipeline`, which is bound. Call this from a thread."""
     try:
+        # Ours end soon. A user's pass may not, and only another thread could leave it behind.
+        passes = select_passes(pipeline.kind, config)
+        if all(each.rewrite.__module__ == "aiorun.data.passes" for each in passes):
+            return run_passes(pipeline, config).graph.node
+        await move_to(LOOP)
         return (await optimize(pipeline, config)).graph.node
     except DeadlineExceededError as error:
         logger.warning("running a dataset as written: %s", error)

@@ -29,17 +29,13 @@ Journey = Coroutine[Any, Any, T]
 TIME_SLICE = 0.002
 
 
-@dataclass
+@dataclass(slots=True)
 class Finished(Generic[T]):
     value: T
 
 
 class Place:
-    """Somewhere on the loop."""
-
-    async def host(self, journey: Journey[T]) -> "Place | Finished[T]":
-        """Run `journey` here until it finishes or asks for another place."""
-        return await _advance_on_loop(journey, (self, LOOP, ANYWHERE))
+    """Where a journey may ask to be."""
 
 
 class Thread(Place):
@@ -91,45 +87,8 @@ class OwnThread(Thread):
             raise
 
 
-class OwnTask(Place):
-    """One particular task, for async generators: a cancel scope must end where it began.
-
-    Whoever makes one must run `serve` as a task.
-    """
-
-    def __init__(self) -> None:
-        self._visits: asyncio.Queue[tuple[Journey[Any], asyncio.Future[Any]]] = asyncio.Queue()
-        self.serving = True
-
-    async def serve(self) -> None:
-        """Host journeys until cancelled."""
-        try:
-            while True:
-                journey, outcome = await self._visits.get()
-                try:
-                    step = await super().host(journey)
-                except BaseException as error:
-                    _settle(outcome.set_exception, outcome, error)
-                    raise
-                _settle(outcome.set_result, outcome, step)
-                del journey, outcome, step
-        finally:
-            self.serving = False
-            while not self._visits.empty():
-                _, outcome = self._visits.get_nowait()
-                _settle(outcome.set_result, outcome, LOOP)
-
-    async def host(self, journey: Journey[T]) -> Place | Finished[T]:
-        if not self.serving:
-            return LOOP
-        outcome: asyncio.Future[Place | Finished[T]] = asyncio.get_running_loop().create_future()
-        self._visits.put_nowait((journey, outcome))
-        return await outcome
-
-
 ANYWHERE = Place()  # only gives the driver a chance to cancel, or to let the loop run
 LOOP = Place()
-DRIVER = Place()  # on the loop, but not in an OwnTask
 THREAD = Thread()
 
 
@@ -162,7 +121,7 @@ def check_own(error: BaseException) -> None:
 
 async def drive(start: Callable[..., Journey[T]], *args: Any) -> T:
     """Run `start(*args)` from the loop."""
-    return await carry(start(*args), DRIVER)
+    return await carry(start(*args), LOOP)
 
 
 def set_off(journey: Journey[T]) -> Place | Finished[T]:
@@ -173,26 +132,19 @@ def set_off(journey: Journey[T]) -> Place | Finished[T]:
         return Finished(stop.value)
 
 
-async def carry(journey: Journey[T], step: Place | Finished[T]) -> T:
-    """Run the rest of `journey`, whose last step was `step`, from the loop."""
+@types.coroutine
+def carry(journey: Journey[T], step: Any) -> Generator[Any, None, T]:
+    """Run the rest of `journey`, whose last step was `step`, from a task."""
     while isinstance(step, Place):
-        step = await step.host(journey)
-    return step.value
-
-
-def drive_blocking(journey: Journey[T], wait_for: Callable[..., Any]) -> T:
-    """Run `journey` on this thread. `wait_for(fn, *args)` blocks while the loop awaits a call."""
-    step: Place | Finished[T] = ANYWHERE
-    while isinstance(step, Place):
-        here = step is ANYWHERE or (isinstance(step, Thread) and not step.pinned)
-        step = set_off(journey) if here else wait_for(step.host, journey)
-    return step.value
+        step = yield from visit(journey, step)
+    return step.value  # type: ignore[no-any-return]
 
 
 @types.coroutine
-def _advance_on_loop(
-    journey: Journey[T], here: tuple[Place, ...]
-) -> Generator[Any, None, Place | Finished[T]]:
+def visit(journey: Journey[T], place: Place) -> Generator[Any, None, Place | Finished[T]]:
+    """From a task, run `journey` at `place` until it finishes or asks for another."""
+    if isinstance(place, Thread):
+        return (yield from place.host(journey).__await__())
     until = time.perf_counter() + TIME_SLICE
     thrown: BaseException | None = None
     while True:
@@ -202,12 +154,12 @@ def _advance_on_loop(
             return Finished(stop.value)
         finally:
             thrown = None
-        if isinstance(request, Place):
-            if request not in here:
-                return request
+        if request is LOOP or request is ANYWHERE:
             if time.perf_counter() < until:
                 continue
             request = None  # to a task, this means "let the others run"
+        elif isinstance(request, Place):
+            return request
         try:
             yield request
         except BaseException as error:
@@ -215,6 +167,15 @@ def _advance_on_loop(
         until = time.perf_counter() + TIME_SLICE
 
 
-def _settle(setter: Callable[[Any], None], future: asyncio.Future[Any], value: object) -> None:
-    if not future.done():
-        setter(value)
+def drive_blocking(journey: Journey[None], wait_for: Callable[..., Any]) -> None:
+    """Run `journey` on this thread. `wait_for(fn, *args)` blocks while the loop awaits a call."""
+    for step in journey.__await__():
+        while step is not THREAD and step is not ANYWHERE:
+            if isinstance(step, Thread) and not step.pinned:
+                break
+            if isinstance(step := wait_for(_visit, journey, step), Finished):
+                return
+
+
+async def _visit(journey: Journey[T], place: Place) -> Place | Finished[T]:
+    return await visit(journey, place)

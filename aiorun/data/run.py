@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from aiorun.data.elements import backup
-from aiorun.data.places import DRIVER, LOOP, OwnThread, move_to
+from aiorun.data.places import LOOP, OwnThread, move_to
 from aiorun.data.scope import Scope
 from aiorun.data.signal import Signal
 from aiorun.data.tracer import Tracer
@@ -79,7 +79,7 @@ class Run:
 
         async def end() -> None:
             if thread.used and thread in self.spare_threads:
-                await move_to(DRIVER)
+                await move_to(LOOP)
                 await thread.worker.aclose()
             thread.worker.close(wait=False)
 

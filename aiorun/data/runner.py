@@ -9,7 +9,7 @@ from aiorun import tracing
 from aiorun.config import POOLS
 from aiorun.data.elements import size_of
 from aiorun.data.kernel import LEAST_TO_VECTORIZE, Errors, Kernel, Outcome
-from aiorun.data.places import DRIVER, LOOP, THREAD, Finished, Place, carry, move_to, set_off
+from aiorun.data.places import LOOP, THREAD, Finished, Place, carry, move_to, set_off
 from aiorun.data.run import Context
 from aiorun.data.tuning import Lessons, Tuner
 from aiorun.errors import WorkerCrashedError, add_note, is_fatal
@@ -154,7 +154,7 @@ class Runner:
         if isinstance(step, Finished):
             return step.value, seconds
         try:
-            await move_to(DRIVER)
+            await move_to(LOOP)
         except BaseException:
             journey.close()
             raise

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from aiorun.data.hops import Hops, current_hops
-from aiorun.data.places import DRIVER, Journey, move_to
+from aiorun.data.places import LOOP, Journey, move_to
 from aiorun.runtime import Runtime
 
 
@@ -55,9 +55,9 @@ class Scope:
         for scope in scopes:
             scope.closed = True
             scopes += list(scope._children)
-        if any(scope._tasks for scope in scopes):
-            await move_to(DRIVER)
-            # All at once: a pull that was started by one task may be visiting another.
+        if any(not task.done() for scope in scopes for task in list(scope._tasks)):
+            await move_to(LOOP)
+            # All at once: one task may be waiting for another.
             if tasks := [task for scope in scopes for task in scope._tasks]:
                 for task in tasks:
                     task.cancel()

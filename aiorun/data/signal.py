@@ -7,6 +7,8 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 
+from aiorun.workers.wakeups import mailbox_of
+
 
 class Signal:
     """Whoever changes the state calls `notify`; waiters then test their condition again.
@@ -19,6 +21,8 @@ class Signal:
         self._wakers: deque[Callable[[], object]] = deque()
 
     def notify(self) -> None:
+        if not self._wakers:
+            return
         for _ in range(len(self._wakers)):
             try:
                 wake = self._wakers.popleft()
@@ -49,7 +53,6 @@ class Signal:
 def _wake(future: asyncio.Future[None]) -> None:
     loop = future.get_loop()
     if loop is not asyncio._get_running_loop():
-        with contextlib.suppress(RuntimeError):  # the waiter's loop has closed
-            loop.call_soon_threadsafe(_wake, future)
+        mailbox_of(loop).post(future, None, None)
     elif not future.done():
         future.set_result(None)

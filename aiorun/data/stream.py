@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import contextvars
+import operator
 import threading
 import time
 import weakref
@@ -12,11 +14,12 @@ from typing import Any
 
 from aiorun import tracing
 from aiorun.data.checkpoint import Checkpoint, check_saveable, reseeded
-from aiorun.data.chunk import Chunk, Position
+from aiorun.data.chunk import Chunk
 from aiorun.data.home import Home
 from aiorun.data.ledger import Ledger
+from aiorun.data.own_task import OwnTask
 from aiorun.data.pipeline import Pipeline, plan
-from aiorun.data.places import DRIVER, THREAD, drive_blocking, move_to
+from aiorun.data.places import LOOP, THREAD, Journey, Place, carry, drive_blocking, move_to, set_off
 from aiorun.data.run import Context, Run
 from aiorun.data.scope import Scope
 from aiorun.data.signal import Signal
@@ -57,6 +60,7 @@ class Stream:
         self.context = Context(self.run, self.run.scope, self.start.epoch)
         self._restored = saved is not None
         self._home = Home(runtime)
+        self._wait_for = partial(self._home.wait_for, self._scope.spawn)
         earlier = replaces.teardown if replaces else None
         self.teardown: Teardown = Teardown(runtime, self._home, self._scope, self._stop, earlier)
         self._root: Stage | None = None
@@ -65,24 +69,56 @@ class Stream:
         self._broken: Exception | None = None
         self._interrupted = False
         self._pulling = threading.Lock()
+        self._puller: OwnTask | None = None
+        self._puller_variables: list[Any] = []
         self._savers: set[object] = set()  # no pull starts while there are any
         self._changed = Signal()
         self._turns = weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Lock]()
 
+    def poll(self) -> Any:
+        """From a task, return the next item if it can be made without waiting, or else NOTHING."""
+        if self._home.loop is not asyncio._get_running_loop():
+            self._home.settle()
+        elif not self.run.runtime.closed:
+            self._start_pull()
+        return next(self.cursor, NOTHING)
+
     async def next(self) -> Any:
         """Return the next item, which may be a `Failure`, or NOTHING at the end."""
-        self._home.settle()
         loop = asyncio.get_running_loop()
         # One waiter for each loop watches the stream. The rest queue, and are woken one by one.
         async with self._turns.get(loop) or self._turns.setdefault(loop, asyncio.Lock()):
             while (item := next(self.cursor, NOTHING)) is NOTHING and not self._is_over():
-                if self._claim_pull():
-                    self._home.launch(self._pull(), self._scope.spawn)
+                self._home.check()
+                self._start_pull()
                 await self._changed.until(self._has_news)
         return item
 
+    def _start_pull(self) -> None:
+        if self._claim_pull() and isinstance(step := set_off(pull := self._pull()), Place):
+            self._home.call(self._carry, pull, step)
+
+    def _carry(self, pull: Journey[None], step: Place) -> None:
+        """Go on with `pull` in a task that has the caller's context variables."""
+        context, puller = contextvars.copy_context(), self._puller
+        variables, had = [*context, *context.values()], self._puller_variables
+        same = len(variables) == len(had) and all(map(operator.is_, variables, had))
+        if not (same and puller and puller.serving) or puller.task.cancelling():
+            self._retire_puller()
+            try:
+                self._puller = puller = OwnTask(self._scope.spawn)
+            except (asyncio.CancelledError, FailedPreconditionError):  # closed meanwhile
+                return pull.close()
+            self._puller_variables = variables
+        puller.start(partial(carry, pull, step))
+
+    def _retire_puller(self) -> None:
+        if self._puller is not None:
+            self._home.call(self._puller.retire)
+
     def next_blocking(self) -> Any:
         while (item := next(self.cursor, NOTHING)) is NOTHING and not self._is_over():
+            self._home.check()
             if asyncio._get_running_loop() is not None:
                 self._pull_without_waiting()
             elif self._claim_pull():
@@ -92,8 +128,8 @@ class Stream:
         return item
 
     def _pull_without_waiting(self) -> None:
-        if self._root is not None and self._claim_pull():
-            self._home.launch(self._pull(), self._scope.spawn)
+        if self._root is not None:
+            self._start_pull()
         if self._root is None or not self._has_news():
             raise FailedPreconditionError(
                 "waiting for an element here would block the event loop: "
@@ -102,8 +138,10 @@ class Stream:
 
     def _pull_here(self) -> None:
         try:
+            if current_runtime() is self.run.runtime:
+                return drive_blocking(self._pull(), self._wait_for)
             with self.run.runtime.activate():
-                drive_blocking(self._pull(), partial(self._home.wait_for, self._scope.spawn))
+                drive_blocking(self._pull(), self._wait_for)
         except BaseException:  # such as Ctrl-C, which may leave the pull in another thread's hands
             self._interrupt()
             raise
@@ -121,11 +159,11 @@ class Stream:
         return not busy or self.closed or self._interrupted or length_hint(self.cursor) > 0
 
     def _claim_pull(self) -> bool:
-        self._home.check()
-        if not self._pulling.acquire(blocking=False):
+        if not self._pulling.acquire(False):
             return False
         # Another thread may just have pulled, or begun to save.
-        if length_hint(self.cursor) or self._ended or self._broken is not None or self._savers:
+        over = self._ended or self.closed or self._broken is not None
+        if over or self._savers or length_hint(self.cursor):
             self._end_pull()
             return False
         return True
@@ -137,29 +175,32 @@ class Stream:
     async def _pull(self) -> None:
         try:
             root = self._root or await self._open()
-            before = root.position
             start = time.monotonic() if tracing.detailed else None
             chunk = await root.pull(need=self.need)
             if start is not None:
                 self.run.tracer.waited(start)
             if chunk is not None:
-                return self._deliver(chunk, before)
+                return self._deliver(chunk)
             after = root.position
             await self.run.scope.close()
             if not self.run.draining:  # a drained pass stands where its last element left it
-                self._deliver(Chunk([], lambda _: after()), after)
+                self._deliver(Chunk([], lambda _: after()))
             self._ended = True
-            self.teardown.unregister()
+            self._let_go()
         except Exception as error:
             with contextlib.suppress(Exception):  # the first error is the one to report
                 await self.run.scope.close()
             self._broken = error
-            self.teardown.unregister()
+            self._let_go()
         except BaseException:
             self._interrupt()
             raise
         finally:
             self._end_pull()
+
+    def _let_go(self) -> None:
+        self.teardown.unregister()
+        self._retire_puller()
 
     def _interrupt(self) -> None:
         self._broken = FailedPreconditionError(
@@ -169,12 +210,14 @@ class Stream:
         self._interrupted = True
         self._changed.notify()
 
-    def _deliver(self, chunk: Chunk, before: Position) -> None:
+    def _deliver(self, chunk: Chunk) -> None:
         if not self.closed:
-            self.cursor = self._ledger.hand_out(chunk, before, self._has_effects, self.run.uncopied)
+            self.cursor = self._ledger.hand_out(chunk, self._has_effects, self.run.uncopied)
 
     async def _open(self) -> Stage:
         await self.teardown.wait_for_earlier()  # the two passes may share the user's objects
+        await move_to(LOOP)
+        self.teardown.register()
         await move_to(THREAD)
         node = reseeded(self.pipeline.node, self.start.seeds)
         pipeline = type(self.pipeline)(node).bound()
@@ -183,13 +226,12 @@ class Stream:
                 each.cardinality()  # files are listed here, and not when a stage opens on the loop
         if self._restored:
             node.load_objects(self.start.objects)
-        await move_to(DRIVER)
-        self.teardown.register()
         self.planned = await plan(pipeline, self.run.runtime.optimizer)
         self._has_effects = self.planned.lazy
         self.run.tracer = Tracer(self.planned)
-        self._root = self.planned.start(self.context, self.start.state)
-        return self._root
+        root = self.planned.start(self.context, self.start.state)
+        self._root = None if self.closed else root
+        return root
 
     def _stop(self) -> None:
         if tracing.detailed and self._root is not None and not self._ended:

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from aiorun.data.home import Home
-from aiorun.data.places import DRIVER, Journey, drive_blocking, move_to
+from aiorun.data.places import LOOP, Journey, drive_blocking, move_to
 from aiorun.data.scope import Scope
 from aiorun.data.signal import Signal
 from aiorun.runtime import Runtime
@@ -46,7 +46,7 @@ class Teardown:
 
     async def wait_for_earlier(self) -> None:
         if (earlier := self._earlier) is not None and not earlier._done:
-            await move_to(DRIVER)
+            await move_to(LOOP)
             await earlier.wait()
         self._earlier = None
 

@@ -307,7 +307,7 @@ class Source(Stage):
     async def pull(self, limit: int = MAX_CHUNK, need: int = 1) -> Chunk | None:
         if self.context.draining:
             return None
-        return self.take(limit) if self._ready or await self.fill(need) else None
+        return self.take(limit) if self._ready or await Stage.fill(self, need) else None
 
 
 def noted(error: BaseException, label: str, position: int, line: str) -> Exception:

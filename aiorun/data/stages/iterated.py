@@ -5,11 +5,13 @@ import inspect
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from aiorun.data.chunk import Chunk, Mark, State, failed
 from aiorun.data.elements import detach
-from aiorun.data.places import LOOP, TIME_SLICE, OwnTask, OwnThread, Place, move_to, on_loop
+from aiorun.data.own_task import OwnTask
+from aiorun.data.places import LOOP, TIME_SLICE, OwnThread, move_to, on_loop
 from aiorun.data.run import Context
 from aiorun.data.stages.base import (
     Node,
@@ -87,80 +89,80 @@ class IteratedStage(Source):
             load_object(self._object, state[0])
         self.hurry: Callable[[], bool] | None = None  # says to hand over what there is, at once
         self.in_hand: Chunk | None = None  # if it can be hurried: the chunk that is growing
-        self._home: Place | None = None
+        self._task: OwnTask | None = None  # an async iterator's: a cancel scope must end in it
+        self._thread: OwnThread | None = None  # a blocking one's
         self._iterator: Any = None
         self._stepping = False
         self._interrupted = False
+        self._error: BaseException | None = None  # from the step that has just been taken
         self._close_error: Exception | None = None
+        self._mark_at: Mark = self._mark_by_count if node.replay else self._refuse
 
     async def produce(self, need: int) -> None:
         await self.context.run.asked()
         items: list[Any] = []
-        error = None
         if self.hurry is not None:
-            self.in_hand = Chunk(items, self._marker(), self._steps)
-        try:
-            if self._iterator is None:
-                await self._open()
+            self.in_hand = Chunk(items, self._mark_at, self._steps)
+        if self._iterator is None:
+            await self._try_to_open()
+        if (task := self._task) is not None:
+            await task.run(partial(self._step, items, need))
+            if task.task.done():
+                self._lose_task()
+            elif self.ended and getattr(self._iterator, "ag_frame", True) is None:
+                task.retire()  # nothing is left to close, so closing need not wait for the task
+        elif self._thread is not None and not self.ended:
+            await move_to(self._thread)
             await self._step(items, need)
-        except BaseException as raised:
-            if self._interrupted:
-                asyncio.current_task().uncancel()  # type: ignore[union-attr]
-            else:
-                check_own(raised)
-                error = raised
-            if self._interrupted or self._iterator is None:
-                self.end()
-        mark = self._marker()
+        mark = self._mark_at if self._object is None else self._mark_object()
         self.emit(Chunk(items, mark, self._steps))
         self._steps += len(items)
-        if error is not None:
+        if self._error is not None:
             self.meter.errors += 1
-            failure = self.node.failure(error, self._steps)
+            failure, self._error = self.node.failure(self._error, self._steps), None
             self._steps = steps = self._steps + 1
             self.emit(failed(failure, lambda: mark(steps)))
 
     async def _step(self, items: list[Any], need: int) -> None:
-        home, iterator, context = self._home, self._iterator, self.context
-        assert home is not None
-        await move_to(home)
-        is_async = isinstance(home, OwnTask)
-        if isinstance(home, OwnTask) and not home.serving:
-            # Something inside the generator cancelled its task between two elements.
-            self.end()
-            error, self._close_error = self._close_error, None
-            raise error or RuntimeError("the generator's task was cancelled")
+        iterator, context, is_async = self._iterator, self.context, self._task is not None
         until, hurry = time.perf_counter() + TIME_SLICE, self.hurry
-        while len(items) < need and not context.draining:
+        while not context.draining:
             self._stepping = True
             try:
                 item = await anext(iterator, _END) if is_async else next(iterator, _END)
-            except Exception:
-                if not self._to_skip:
-                    raise
+            except BaseException as error:
+                check_own(error)
+                if not (self._to_skip and isinstance(error, Exception)):
+                    self._error = None if self._interrupted else error
+                    return
                 item = None  # this error was delivered before the save
             finally:
                 self._stepping = False
             if item is _END:
-                self.end()
+                if self._to_skip and not context.draining:
+                    problem = "the generator ended before the saved position: it has changed"
+                    self._error = DataLossError(problem)
                 break
             if self._to_skip:
                 self._to_skip -= 1
             else:
                 items.append(detach(item) if context.keeps else item)
+                if len(items) >= need:
+                    return
             if time.perf_counter() > until or context.scope.closed or (hurry and hurry()):
-                break
-        if context.draining:
-            self.end()
-        elif self.ended and self._to_skip:
-            raise DataLossError("the generator ended before the saved position: it has changed")
+                return
+        self.end()
 
-    def _marker(self) -> Mark:
-        node = self.node
-        if self._object is not None:
-            saved = self.context.snapshot(self._object.state_dict, now=True)
-            return lambda _: {0: saved()}
-        return self._mark_by_count if node.replay else self._refuse
+    def _lose_task(self) -> None:
+        """End the source: `drain`, or something inside the generator, has cancelled its task."""
+        self.end()
+        if not self._interrupted:
+            error, self._close_error = self._close_error, None
+            self._error = error or RuntimeError("the generator's task was cancelled")
+
+    def _mark_object(self) -> Mark:
+        saved = self.context.snapshot(self._object.state_dict, now=True)
+        return lambda _: {0: saved()}
 
     @staticmethod
     def _mark_by_count(count: int) -> State:
@@ -168,6 +170,14 @@ class IteratedStage(Source):
 
     def _refuse(self, count: int) -> State:
         raise self.node.cannot_save(str(self.node.unsaveable))
+
+    async def _try_to_open(self) -> None:
+        try:
+            await self._open()
+        except BaseException as error:
+            check_own(error)
+            self._error = error
+            self.end()
 
     async def _open(self) -> None:
         node, source = self.node, self.node.source
@@ -179,42 +189,37 @@ class IteratedStage(Source):
             source = await on_loop(source)
         if hasattr(source, "__aiter__"):
             await move_to(LOOP)
-            self._home = home = OwnTask()
-            iterator: Any = aiter(source)
-            task = self.context.scope.spawn(self._serve, home)
+            self._iterator = aiter(source)
+            self._task = OwnTask(self.context.scope.spawn, self._close_async_iterator)
             self.context.scope.on_close(self._raise_close_error)
             if not self.context.inner:
-                self.context.run.on_drain.add(lambda: self._interrupt(task))
+                self.context.run.on_drain.add(self._interrupt)
         else:
-            await move_to(self._home or self._take_thread())
-            iterator = iter(source)
-        self._iterator = iterator
+            await move_to(self._thread or self._take_thread())
+            self._iterator = iter(source)
 
     def _is_ours(self) -> bool:
         return self.node.owned or self._iterator is not self.node.source
 
-    async def _serve(self, home: OwnTask) -> None:
-        try:
-            await home.serve()
-        finally:
-            if self._is_ours() and hasattr(self._iterator, "aclose"):
-                try:
-                    await self._iterator.aclose()
-                except Exception as error:
-                    self._close_error = error
+    async def _close_async_iterator(self) -> None:
+        if self._is_ours() and hasattr(self._iterator, "aclose"):
+            try:
+                await self._iterator.aclose()
+            except Exception as error:
+                self._close_error = error
 
     async def _raise_close_error(self) -> None:
         if self._close_error is not None:
             raise self._close_error
 
-    def _interrupt(self, task: asyncio.Task[None]) -> None:
+    def _interrupt(self) -> None:
         """Stop waiting for an element that may never come."""
-        if self._stepping and not self._interrupted:
+        if self._task is not None and self._stepping and not self._interrupted:
             self._interrupted = True
-            task.cancel()
+            self._task.task.cancel()
 
     def _take_thread(self) -> OwnThread:
-        self._home = thread = self.context.run.lend_thread()
+        self._thread = thread = self.context.run.lend_thread()
         borrowed = self.node.one_shot and not self.node.owned  # it began on the caller's thread
         thread.pinned = self.context.ahead or not (self.context.run.one_thread or borrowed)
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from aiorun import tracing
 from aiorun.data.chunk import Chunk, State
-from aiorun.data.places import DRIVER, check_own, move_to
+from aiorun.data.places import LOOP, check_own, move_to
 from aiorun.data.run import Context
 from aiorun.data.stages.map_ordered import MapStage
 from aiorun.data.stages.read_ahead import Slot
@@ -68,7 +68,7 @@ class CoroutineMapStage(MapStage):
         while True:
             await self.room.until(lambda: self._room() > 0)
             chunk = await self._next_input(max(1, self._room()))
-            await move_to(DRIVER)
+            await move_to(LOOP)
             if chunk is None:
                 self._input_ended = True
                 return self._pass_on()
@@ -101,7 +101,7 @@ class CoroutineMapStage(MapStage):
             if not self._passing:
                 self._passing = True
                 loop.call_soon(self._pass_on)
-            await move_to(DRIVER)  # calls that never wait must not keep the loop
+            await move_to(LOOP)  # calls that never wait must not keep the loop
 
     async def _call(self, run: _Run, index: int, item: Any) -> None:
         tuner, failed = self.tuner, False

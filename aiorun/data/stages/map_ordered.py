@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from aiorun.data.chunk import Chunk, Failure, State, failed
 from aiorun.data.elements import detach
 from aiorun.data.kernel import Outcome
-from aiorun.data.places import DRIVER, TIME_SLICE, move_to
+from aiorun.data.places import LOOP, TIME_SLICE, move_to
 from aiorun.data.run import Context
 from aiorun.data.runner import Runner
 from aiorun.data.stages.base import Node, Stage, load_object, noted
@@ -196,7 +196,7 @@ class MapStage(ReadAhead):
         controller = None if chunk.failed else tuner.controller
         call, start = controller.begin() if controller else (0, 0), time.perf_counter()
         chunks, nbytes = await self._compute(chunk, position)
-        await move_to(DRIVER)
+        await move_to(LOOP)
         if controller is not None:
             seconds = (time.perf_counter() - start) / len(chunk.items)
             full = self._running >= tuner.limit or len(self.slots) >= self._window
@@ -208,7 +208,7 @@ class MapStage(ReadAhead):
 
     async def next_job(self) -> Job | None:
         chunk = await self._next_input(self.tuner.size)
-        await move_to(DRIVER)
+        await move_to(LOOP)
         if chunk is None:
             return None
         slot = Slot(len(chunk.items))

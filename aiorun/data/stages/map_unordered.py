@@ -4,7 +4,7 @@ from collections import deque
 from functools import partial
 
 from aiorun.data.chunk import Chunk, State
-from aiorun.data.places import DRIVER, move_to
+from aiorun.data.places import LOOP, move_to
 from aiorun.data.run import Context
 from aiorun.data.stages.base import Node, Stage
 from aiorun.data.stages.holding import Held, Holder
@@ -27,13 +27,13 @@ class UnorderedMapStage(MapStage):
         holder = self._holder
         if holder.must_restore:
             self._restored += await holder.restore()
-            await move_to(DRIVER)
+            await move_to(LOOP)
         if self._restored:
             entries = [self._restored.popleft()]
             return self._job(Chunk([], lambda _: {}), 0, entries)
         while True:
             chunk = await self._next_input(self.tuner.size)
-            await move_to(DRIVER)
+            await move_to(LOOP)
             if chunk is None:
                 return None
             entries = list(holder.hold(chunk))
