@@ -1,11 +1,21 @@
 """Elements as bytes on the wire."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import pydantic_core
 from fastapi.encoders import ENCODERS_BY_TYPE
+
+from aiorun.data.chunk import Chunk, State, failed
+from aiorun.data.elements import size_of
+from aiorun.data.places import THREAD, move_to
+from aiorun.data.run import Context
+from aiorun.data.stages.base import Node, Stage
+from aiorun.graph.purity import all_plain
+
+_BYTES_TO_ENCODE_ON_THE_LOOP = 1 << 13
 
 
 def _plain(value: Any) -> Any:
@@ -34,15 +44,7 @@ def _json(element: Any) -> bytes:
     )
 
 
-def encode_line(element: Any) -> bytes:
-    return _json(element) + b"\n"
-
-
-def encode_event(element: Any) -> bytes:
-    return b"data: %b\n\n" % _json(element)
-
-
-def encode_bytes(element: Any) -> bytes:
+def _bytes(element: Any) -> bytes:
     if isinstance(element, str):
         return element.encode()
     if isinstance(element, bytes | bytearray | memoryview):
@@ -55,21 +57,72 @@ def encode_bytes(element: Any) -> bytes:
 
 
 class Format(NamedTuple):
+    """Each element is sent as `encode(element)`, between `before` and `after`."""
+
     media_type: str
     encode: Callable[[Any], bytes]
+    before: bytes
+    after: bytes
     failure: bytes  # the last thing sent, if an element fails
     headers: dict[str, str]
 
 
-_FAILURE = {"error": "the stream failed"}
+_FAILURE = b'{"error":"the stream failed"}'
 
 FORMATS = {
-    "ndjson": Format("application/x-ndjson", encode_line, encode_line(_FAILURE), {}),
+    "ndjson": Format("application/x-ndjson", _json, b"", b"\n", _FAILURE + b"\n", {}),
     "sse": Format(
         "text/event-stream",
-        encode_event,
-        b"event: error\n" + encode_event(_FAILURE),
+        _json,
+        b"data: ",
+        b"\n\n",
+        b"event: error\ndata: %b\n\n" % _FAILURE,
         {"cache-control": "no-cache", "x-accel-buffering": "no"},
     ),
-    "bytes": Format("application/octet-stream", encode_bytes, b"", {}),
+    "bytes": Format("application/octet-stream", _bytes, b"", b"", b"", {}),
 }
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Encode(Node):
+    """Turns all the elements that are ready into the bytes of one write."""
+
+    format: Format
+
+    def describe(self) -> str:
+        return "encode"
+
+    def open(self, context: Context, state: State) -> Stage:
+        return EncodeStage(self, context, state)
+
+
+class EncodeStage(Stage):
+    node: Encode
+
+    def __init__(self, node: Encode, context: Context, state: State) -> None:
+        super().__init__(node, context, state)
+        self.input = node.input.start(context, state)
+
+    async def produce(self, need: int) -> None:
+        if (chunk := await self.input.pull()) is None:
+            return self.end()
+        if chunk.failed:
+            return self.emit(chunk)
+        # Encoding other objects may run the user's code, or wait for a GPU.
+        if size_of(chunk.items) > _BYTES_TO_ENCODE_ON_THE_LOOP or not all_plain(chunk.items):
+            await move_to(THREAD)
+        pieces: list[bytes] = []
+        try:
+            pieces.extend(map(self.node.format.encode, chunk.items))
+        except Exception as error:
+            self._emit_joined(pieces, chunk)
+            position = self.input.taken - len(chunk.items) + len(pieces)
+            self.emit(failed(self.node.failure(error, position), chunk.position()))
+        else:
+            self._emit_joined(pieces, chunk)
+
+    def _emit_joined(self, pieces: list[bytes], chunk: Chunk) -> None:
+        if pieces:
+            before, after = self.node.format.before, self.node.format.after
+            data = before + (after + before).join(pieces) + after
+            self.emit(chunk.selected([data], [len(pieces) - 1]))

@@ -12,15 +12,13 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from aiorun.arguments import check_choice
-from aiorun.data.building import own_map
+from aiorun.data.building import then
 from aiorun.data.dataset import Dataset
-from aiorun.data.iterator import Iterator
+from aiorun.data.iterator import Iterator, iterate
 from aiorun.errors import FailedPreconditionError
-from aiorun.fastapi.encoding import FORMATS
+from aiorun.fastapi.encoding import FORMATS, Encode
 from aiorun.fastapi.host import STREAM_ERRORS
 from aiorun.fastapi.middleware import CLIENT_LEFT, EXCHANGE, refusal
-
-_BUFFER_BYTES = 1 << 16
 
 
 class DatasetResponse(Response):
@@ -52,7 +50,7 @@ class DatasetResponse(Response):
             )
         check_choice("format", format, FORMATS)
         self._format = FORMATS[format]
-        self._encoded = Dataset[bytes](own_map(dataset.node, self._format.encode, "encode"))
+        self._encoded = Dataset[bytes](then(dataset.node, Encode, format=self._format))
         self.status_code = status_code
         self.media_type = media_type or self._format.media_type
         self.background = background
@@ -78,7 +76,7 @@ class DatasetResponse(Response):
 
     async def _stream(self, scope: Scope, receive: Receive, wire: "_Wire") -> None:
         try:
-            async with self._encoded.iterator() as iterator:
+            async with iterate(self._encoded, None, None, private=True) as iterator:
                 await _race(_until_gone(scope, receive), self._write(iterator, wire))
             await wire.send(_body(b"", more=False))
         except ClientDisconnect:
@@ -95,14 +93,11 @@ class DatasetResponse(Response):
             raise  # which makes the server break the connection
 
     async def _write(self, iterator: Iterator[bytes], wire: "_Wire") -> None:
-        buffer = _Buffer(await anext(iterator, b""))
+        first = await anext(iterator, b"")
         await wire.send(self._start())
-        filling = asyncio.create_task(buffer.fill(iterator))
-        try:
-            while data := await buffer.take():
-                await wire.send(_body(data))
-        finally:
-            await _stop(filling)
+        await wire.send(_body(first))
+        async for data in iterator:
+            await wire.send(_body(data))
 
 
 class _Wire:
@@ -118,46 +113,6 @@ class _Wire:
             await self._send(message)
         except OSError as error:
             raise ClientDisconnect from error
-
-
-class _Buffer:
-    """Joins the elements that are ready into one write. None waits for a later one."""
-
-    def __init__(self, first: bytes) -> None:
-        self._data = bytearray(first)
-        self._ended = False
-        self._error: Exception | None = None
-        self._filled = asyncio.Event()
-        self._emptied = asyncio.Event()
-
-    async def fill(self, iterator: Iterator[bytes]) -> None:
-        try:
-            async for piece in iterator:
-                self._data += piece
-                self._filled.set()
-                while len(self._data) >= _BUFFER_BYTES:
-                    self._emptied.clear()
-                    await self._emptied.wait()
-        except Exception as error:
-            self._error = error
-        except asyncio.CancelledError:
-            self._error = FailedPreconditionError("the dataset was stopped before its end")
-            raise
-        finally:
-            self._ended = True
-            self._filled.set()
-
-    async def take(self) -> bytes:
-        """Return what there is, once there is any. At the end, return b"" or raise the error."""
-        while not (self._data or self._ended):
-            self._filled.clear()
-            await self._filled.wait()
-        if not self._data and self._error is not None:
-            raise self._error
-        data = bytes(self._data)
-        self._data.clear()
-        self._emptied.set()
-        return data
 
 
 def _body(data: bytes, more: bool = True) -> Message:
@@ -188,11 +143,7 @@ async def _race(*racers: Coroutine[Any, Any, None]) -> None:
     try:
         ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     finally:
-        await _stop(*tasks)
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
     min(ended, key=tasks.index).result()
-
-
-async def _stop(*tasks: asyncio.Task[None]) -> None:
-    for task in tasks:
-        task.cancel()
-    await asyncio.gather(*tasks, return_exceptions=True)

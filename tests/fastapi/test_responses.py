@@ -2,6 +2,7 @@ import asyncio
 import dataclasses
 import gc
 import json
+import threading
 
 import httpx
 import numpy as np
@@ -150,6 +151,24 @@ async def test_a_later_error_never_looks_like_an_end(app, format, expected, capl
                 received += text
     assert received == expected
     assert "secret" in caplog.text
+
+
+async def test_the_elements_before_one_that_cannot_be_encoded_are_sent():
+    received = ""
+    app = streaming(installed(), Dataset.from_iterable([*range(50), object(), 51]))
+    async with serve(app) as client, client.stream("GET", "/") as reply:
+        with pytest.raises(httpx.RemoteProtocolError):
+            async for text in reply.aiter_text():
+                received += text
+    assert received.splitlines() == [*map(str, range(50)), '{"error":"the stream failed"}']
+
+
+async def test_an_objects_own_code_is_kept_off_the_loop():
+    class Tensor:
+        def tolist(self):
+            return threading.get_ident()
+
+    assert (await fetch([Tensor()])).json() != threading.get_ident()
 
 
 async def test_a_datasets_own_client_disconnect_never_looks_like_an_end(app):
