@@ -34,26 +34,26 @@ function done(summary, latency)
 end
 """
 
-# `install` makes both of these settings. Peers run with them, and with the first alone, since the
-# second does not suit every one.
-BLAS = {"OPENBLAS_NUM_THREADS": str(max(1, available_cpus() - 1))}
-BOTH = BLAS | {"SWITCH_SECONDS": "0.0005"}
+# `install` makes all of these settings. Peers run with them, and without the switch interval,
+# which does not suit every one.
+SOME = {"OPENBLAS_NUM_THREADS": str(max(1, available_cpus() - 1)), "GC_THRESHOLD": "20000"}
+ALL = SOME | {"SWITCH_SECONDS": "0.0005"}
 
 # A name, the app with its argument, and the process's settings.
 SERVERS = [
     ("aiorun.batched", "aiorun_batched", {}),
-    ("aiorun.batched, neither setting", "aiorun_untuned", {}),
+    ("aiorun.batched, no settings", "aiorun_untuned", {}),
     ("aiorun.op, unbatched", "aiorun_op", {}),
     ("def route", "def_route", {}),
-    ("def route, BLAS", "def_route", BLAS),
-    ("def route, BLAS + switch", "def_route", BOTH),
+    ("def route, BLAS + GC", "def_route", SOME),
+    ("def route, all settings", "def_route", ALL),
     ("batched, 5 ms (its default)", "batched 5", {}),
-    ("batched, 1 ms, BLAS", "batched 1", BLAS),
-    ("batched, 1 ms, BLAS + switch", "batched 1", BOTH),
-    ("batched, 0 ms (spins), BLAS", "batched 0", BLAS),
-    ("batched, 0 ms, BLAS + switch", "batched 0", BOTH),
-    ("LitServe, 20 ms, BLAS + switch", "litserve 20", BOTH),
-    ("LitServe, 1 ms, BLAS + switch", "litserve 1", BOTH),
+    ("batched, 1 ms, BLAS + GC", "batched 1", SOME),
+    ("batched, 1 ms, all settings", "batched 1", ALL),
+    ("batched, 0 ms (spins), BLAS + GC", "batched 0", SOME),
+    ("batched, 0 ms, all settings", "batched 0", ALL),
+    ("LitServe, 20 ms, all settings", "litserve 20", ALL),
+    ("LitServe, 1 ms, all settings", "litserve 1", ALL),
     ("no model", "no_model", {}),
     ("no model, with install", "no_model install", {}),
 ]
@@ -113,7 +113,7 @@ def load(port, clients, seconds, pause_ms=0, meanwhile=None):
 
 
 def throughput(servers):
-    print(f"\nA model of 5 M weights\n  {'':<34}{'1 client':>12}{'128 clients':>14}{'p99':>12}")
+    print(f"\nA model of 5 M weights\n  {'':<36}{'1 client':>12}{'128 clients':>14}{'p99':>12}")
     for name, app, environment in servers:
         package = app.split()[0]
         if package in ("batched", "litserve") and not importlib.util.find_spec(package):
@@ -122,7 +122,7 @@ def throughput(servers):
         with running(app, environment) as (_, port):
             # One run of each: a second would start behind the requests that the first left queued.
             one, many = load(port, 1, 2), load(port, 128, 3)
-        print(f"  {name:<34}{one.good:>10,.0f}/s{many.good:>12,.0f}/s{many.p99 * 1e3:>9,.0f} ms")
+        print(f"  {name:<36}{one.good:>10,.0f}/s{many.good:>12,.0f}/s{many.p99 * 1e3:>9,.0f} ms")
 
 
 def streams():

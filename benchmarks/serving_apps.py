@@ -1,5 +1,6 @@
 """The servers that bench_serving loads: `python -m benchmarks.serving_apps NAME PORT [SETTING]`."""
 
+import gc
 import json
 import os
 import sys
@@ -16,6 +17,8 @@ import aiorun.fastapi
 
 if "SWITCH_SECONDS" in os.environ:  # at import, so that it reaches LitServe's workers too
     sys.setswitchinterval(float(os.environ["SWITCH_SECONDS"]))
+if "GC_THRESHOLD" in os.environ:
+    gc.set_threshold(int(os.environ["GC_THRESHOLD"]))
 
 rng = np.random.default_rng(0)
 ROWS = rng.standard_normal((256, 1024), np.float32)

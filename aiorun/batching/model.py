@@ -67,11 +67,15 @@ class Model:
         self._turns: weakref.WeakValueDictionary[int, threading.Semaphore]
         self._turns = weakref.WeakValueDictionary()
         self._lock = threading.Lock()
+        self._function = self._bind(None)  # or every call to an idle batcher would pay for it
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Model, (self._op, self._pure, self._concurrency)
 
     def bind(self, instance: object) -> BoundModel:
+        return self._function if instance is None else self._bind(instance)
+
+    def _bind(self, instance: object) -> BoundModel:
         op = self._op
         if instance is not None:
             bound: Op[..., Any] = op.__get__(instance)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import multiprocessing
 import os
 import sys
@@ -20,6 +21,7 @@ STREAM_ERRORS = "aiorun.stream_errors"  # the key, in a scope, of a list of what
 _SECONDS_TO_DRAIN = 5.0
 _POLL_SECONDS = 0.01
 _SWITCH_SECONDS = 0.0005
+_YOUNG_OBJECTS = 20_000
 
 
 class Host:
@@ -104,13 +106,18 @@ def _looks_whole(start: Message) -> bool:
 
 
 async def _make_room_for_the_loop(runtime: Runtime, stack: contextlib.AsyncExitStack) -> None:
-    """Change two process-wide settings that suit a busy event loop badly, until `stack` ends."""
+    """Change the process-wide settings that suit a busy event loop badly, until `stack` ends."""
     # A product is as slow as its slowest thread, so none should share the loop's core.
     stack.callback(await runtime.run_blocking(limit_blas, max(1, runtime.cpus - 1)))
     # After each NumPy call, a kernel waits this long for a busy loop to hand over the GIL.
     if sys.getswitchinterval() > _SWITCH_SECONDS:
         stack.callback(sys.setswitchinterval, sys.getswitchinterval())
         sys.setswitchinterval(_SWITCH_SECONDS)
+    # A request that waits holds some 100 objects. If a few of those are enough to set the garbage
+    # collector off, it takes a third of the loop's time, in pauses of up to 50 ms, to find nothing.
+    if 0 < (young := gc.get_threshold()[0]) < _YOUNG_OBJECTS:
+        stack.callback(gc.set_threshold, young)
+        gc.set_threshold(_YOUNG_OBJECTS)
 
 
 def _share_of_the_machine() -> Runtime:

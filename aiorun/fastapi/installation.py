@@ -34,8 +34,8 @@ def install(
     Args:
         runtime: A runtime, or a function that makes one at each startup. It is closed at shutdown,
             unless you have entered it yourself. Default: one with this server worker's share of
-            the cores. Only the default also keeps BLAS off the loop's core and shortens Python's
-            switch interval, while the app runs.
+            the cores. Only the default also keeps BLAS off the loop's core, shortens Python's
+            switch interval and collects garbage less often, while the app runs.
         deadline: Seconds that a handler has to start its response. Past them it is cancelled,
             whatever its method, and the client gets 504.
         warm_processes: Start the worker processes with the app, and not on first use.

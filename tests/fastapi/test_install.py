@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import gc
 import os
 import subprocess
 import sys
@@ -319,14 +320,16 @@ def test_web_concurrency_divides_the_cores(monkeypatch):
 def test_only_the_default_runtime_changes_process_settings_and_only_while_it_runs():
     def settings():
         blas = threadpoolctl.ThreadpoolController().select(user_api="blas").info()
-        return max(each["num_threads"] for each in blas), sys.getswitchinterval()
+        threads = max(each["num_threads"] for each in blas)
+        return threads, sys.getswitchinterval(), gc.get_threshold()
 
-    before = threads, interval = settings()
+    before = threads, interval, thresholds = settings()
     with TestClient(installed()):
-        assert settings() == (min(threads, max(1, available_cpus() - 1)), pytest.approx(0.0005))
+        fewer = min(threads, max(1, available_cpus() - 1))
+        assert settings() == (fewer, pytest.approx(0.0005), (20_000, *thresholds[1:]))
     assert settings() == before
     with TestClient(installed(runtime=aiorun.Runtime())):
-        assert sys.getswitchinterval() == interval
+        assert settings()[1:] == (interval, thresholds)
 
 
 APP = """
