@@ -5,11 +5,13 @@ succession, a thread stays for a moment after each, and the next hop is handed s
 """
 
 import asyncio
+import contextlib
 import contextvars
 import math
 import queue
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from aiorun.runtime import Runtime
@@ -22,9 +24,16 @@ T = TypeVar("T")
 
 _LINGER = 0.002  # seconds that a thread waits for the next hop
 _TENURE = 0.1  # seconds after which it is given back anyway, since others may be queueing for it
-_FIRST_HOPS = 8  # a short pipeline keeps no thread
+_FIRST_HOPS = 2  # a short pipeline keeps no thread
 
 current_hops = contextvars.ContextVar["Hops | None"]("aiorun.hops", default=None)
+
+
+class Inbox(queue.SimpleQueue[AwaitedJob]):
+    """The way to one kept thread."""
+
+    offered = True  # another job may come
+    retire_at = 0.0  # set when the thread starts
 
 
 class Hops:
@@ -33,61 +42,69 @@ class Hops:
     def __init__(self, runtime: Runtime, scope: "Scope") -> None:
         self._runtime = runtime
         self._scope = scope
-        self._idle: list[queue.SimpleQueue[AwaitedJob]] = []
+        self._idle: list[Inbox] = []
         self._count = 0
         self._ended_at = -math.inf
 
-    def call(self, fn: Callable[[Any], T], argument: Any) -> Awaitable[T]:
+    def call(self, fn: Callable[..., T], *args: Any) -> Awaitable[T]:
         """Like `Runtime.run_blocking`."""
         self._count += 1
         frequent = self._idle or time.perf_counter() < self._ended_at + _LINGER
         if not frequent or self._count <= _FIRST_HOPS or self._scope.closed:
-            return self._call_once(fn, argument)
-        job = AwaitedJob(fn, (argument,))
+            return self._call_once(fn, args)
         try:
-            self._idle.pop().put(job)
+            inbox = self._idle.pop()
         except IndexError:
-            first, before = [job], contextvars.copy_context()
-            keeper = self._scope.spawn(self._runtime.run_blocking, self._serve, first, before)
-            keeper.add_done_callback(lambda _: _abandon(keeper, first))
+            return self._keep_thread(fn, args)
+        inbox.put(job := AwaitedJob(self._work, (inbox, fn, args)))
         return job.future
 
-    async def _call_once(self, fn: Callable[[Any], T], argument: Any) -> T:
-        result = await self._runtime.run_blocking(fn, argument)
+    def _keep_thread(self, fn: Callable[..., T], args: tuple[Any, ...]) -> Awaitable[T]:
+        inbox, before = Inbox(), contextvars.copy_context()
+        inbox.put(job := AwaitedJob(self._work, (inbox, fn, args)))
+        keeper = self._scope.spawn(self._runtime.run_blocking, self._serve, inbox, before)
+        keeper.add_done_callback(partial(_abandon, inbox, job.future))
+        return job.future
+
+    async def _call_once(self, fn: Callable[..., T], args: tuple[Any, ...]) -> T:
+        result = await self._runtime.run_blocking(fn, *args)
         self._ended_at = time.perf_counter()
         return result
 
-    def _serve(self, first: list[AwaitedJob], before: contextvars.Context) -> None:
+    def _work(self, inbox: Inbox, fn: Callable[..., T], args: tuple[Any, ...]) -> T:
+        result = fn(*args)
+        # Before the caller hears of it, or its next hop might find no thread and take another.
+        self._ended_at = time.perf_counter()
+        if self._ended_at < inbox.retire_at:
+            inbox.offered = True
+            self._idle.append(inbox)
+        return result
+
+    def _serve(self, inbox: Inbox, before: contextvars.Context) -> None:
         # Each job has its caller's context, and needs what `run_blocking` adds to one.
         here = contextvars.copy_context()
         added = [(var, value) for var, value in here.items() if before.get(var) is not value]
-        inbox = queue.SimpleQueue[AwaitedJob]()
-        retire_at = time.perf_counter() + _TENURE
-        job = first.pop() if first else None
-        while job is not None:
+        inbox.retire_at = time.perf_counter() + _TENURE
+        while inbox.offered and (job := self._next_job(inbox)):
+            inbox.offered = False
             for var, value in added:
                 job.context.run(var.set, value)
             job.run()
-            job = None
-            self._ended_at = time.perf_counter()
-            if self._ended_at < retire_at:
-                job = self._wait_for_job(inbox)
+            del job
 
-    def _wait_for_job(self, inbox: queue.SimpleQueue[AwaitedJob]) -> AwaitedJob | None:
-        self._idle.append(inbox)
-        try:
-            return inbox.get(timeout=_LINGER)
-        except queue.Empty:
+    def _next_job(self, inbox: Inbox) -> AwaitedJob | None:
+        while True:
             try:
-                self._idle.remove(inbox)
-            except ValueError:  # the loop has just chosen this thread
-                return inbox.get()
-        return None
+                return inbox.get(timeout=_LINGER)
+            except queue.Empty:
+                with contextlib.suppress(ValueError):  # the loop has just chosen this thread
+                    self._idle.remove(inbox)
+                    return None
 
 
-def _abandon(keeper: asyncio.Task[None], first: list[AwaitedJob]) -> None:
+def _abandon(inbox: Inbox, first: asyncio.Future[Any], keeper: asyncio.Task[None]) -> None:
     """A task that ended before it got a thread must not leave its first caller waiting."""
     if not keeper.cancelled():
         keeper.exception()  # the runtime has closed, which the caller learns by being cancelled
-    for job in first:
-        job.future.cancel()
+    if not inbox.retire_at:
+        first.cancel()

@@ -15,7 +15,7 @@ from aiorun.optimizer.registry import register_pass
 
 def _examined(node: Node) -> Node:
     """`optimize` may be handed a dataset whose functions no iterator has examined yet."""
-    if isinstance(node, Map) and not all(step.examined for step in node.steps):
+    if isinstance(node, Map) and not node.steps[0].examined:
         return node.bound()
     return node
 

@@ -26,7 +26,7 @@ class Pipeline:
 
     @property
     def node_count(self) -> int:
-        return sum(1 for _ in self.node.walk())
+        return len(self.node.walk())
 
     def validate(self) -> None:
         for node in self.node.walk():
@@ -48,7 +48,9 @@ async def plan(pipeline: Pipeline, config: OptimizerConfig) -> Node:
     try:
         # Ours end soon. A user's pass may not, and only another thread could leave it behind.
         passes = select_passes(pipeline.kind, config)
-        if all(each.rewrite.__module__ == "aiorun.data.passes" for each in passes):
+        if all(
+            str(getattr(each.rewrite, "__module__", "")).startswith("aiorun.") for each in passes
+        ):
             return run_passes(pipeline, config).graph.node
         await move_to(LOOP)
         return (await optimize(pipeline, config)).graph.node

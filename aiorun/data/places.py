@@ -43,31 +43,10 @@ class Thread(Place):
 
     pinned = False  # whether a blocking caller's own thread will not do
 
-    def call(self, fn: Callable[[Any], T], argument: Any) -> Awaitable[T]:
-        hops = current_hops.get()
-        return hops.call(fn, argument) if hops else current_runtime().run_blocking(fn, argument)
-
-    async def host(self, journey: Journey[T]) -> Place | Finished[T]:
-        try:
-            return await self.call(self._advance, journey)
-        except BaseException:
-            with contextlib.suppress(ValueError):  # it is running, so its thread will close it
-                journey.close()
-            raise
-
-    def _advance(self, journey: Journey[T]) -> Place | Finished[T]:
-        until = time.perf_counter() + TIME_SLICE
-        try:
-            while True:
-                place: Place = journey.send(None)
-                check_cancelled()
-                if place not in (self, THREAD, ANYWHERE) or time.perf_counter() > until:
-                    return place
-        except StopIteration as stop:
-            return Finished(stop.value)
-        except asyncio.CancelledError:
-            journey.close()
-            raise
+    def call(self, journey: Journey[T]) -> Awaitable["Place | Finished[T]"]:
+        if hops := current_hops.get():
+            return hops.call(_advance, self, journey)
+        return current_runtime().run_blocking(_advance, self, journey)
 
 
 class OwnThread(Thread):
@@ -78,10 +57,10 @@ class OwnThread(Thread):
         self.used = False
         self.abandoned = False  # a cancelled journey may still be running here
 
-    async def call(self, fn: Callable[[Any], T], argument: Any) -> T:
+    async def call(self, journey: Journey[T]) -> Place | Finished[T]:
         self.used = True
         try:
-            return await self.worker.run(fn, argument)
+            return await self.worker.run(_advance, self, journey)
         except asyncio.CancelledError:
             self.abandoned = True
             raise
@@ -144,7 +123,12 @@ def carry(journey: Journey[T], step: Any) -> Generator[Any, None, T]:
 def visit(journey: Journey[T], place: Place) -> Generator[Any, None, Place | Finished[T]]:
     """From a task, run `journey` at `place` until it finishes or asks for another."""
     if isinstance(place, Thread):
-        return (yield from place.host(journey).__await__())
+        try:
+            return (yield from place.call(journey).__await__())
+        except BaseException:
+            with contextlib.suppress(ValueError):  # it is running, so its thread will close it
+                journey.close()
+            raise
     until = time.perf_counter() + TIME_SLICE
     thrown: BaseException | None = None
     while True:
@@ -165,6 +149,21 @@ def visit(journey: Journey[T], place: Place) -> Generator[Any, None, Place | Fin
         except BaseException as error:
             thrown = error
         until = time.perf_counter() + TIME_SLICE
+
+
+def _advance(thread: Thread, journey: Journey[T]) -> Place | Finished[T]:
+    until = time.perf_counter() + TIME_SLICE
+    try:
+        while True:
+            place: Place = journey.send(None)
+            check_cancelled()
+            if place not in (THREAD, thread, ANYWHERE) or time.perf_counter() > until:
+                return place
+    except StopIteration as stop:
+        return Finished(stop.value)
+    except asyncio.CancelledError:
+        journey.close()
+        raise
 
 
 def drive_blocking(journey: Journey[None], wait_for: Callable[..., Any]) -> None:

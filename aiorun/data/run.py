@@ -52,6 +52,7 @@ class Run:
         self.distrusted = weakref.WeakSet[
             Any
         ]()  # proven steps that have met data that is not plain
+        self.has_lazy_parts = False  # a function has returned a source that runs on demand
         self.one_thread = False  # the consumer is a plain `for` loop
         self.saveable = True  # if not, nothing need be copied for a state
         self.uncopied = 0  # snapshots so far that are read only when saving

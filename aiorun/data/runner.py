@@ -13,7 +13,6 @@ from aiorun.data.places import LOOP, THREAD, Finished, Place, carry, move_to, se
 from aiorun.data.run import Context
 from aiorun.data.tuning import Lessons, Tuner
 from aiorun.errors import WorkerCrashedError, add_note, is_fatal
-from aiorun.functions.site import Site
 from aiorun.parallel.placement import Workload
 from aiorun.workers import role
 
@@ -40,7 +39,7 @@ class Runner:
         first, overlaps = node.steps[0], node.overlaps
         learnt: dict[object, Lessons] = runtime.state_of(first.origin, lambda _: {})
         key = (len(node.steps), node.on, overlaps)
-        lessons = learnt.get(key) or learnt.setdefault(key, Lessons(Site(runtime)))
+        lessons = learnt.get(key) or learnt.setdefault(key, Lessons.anew(runtime, node.steps))
         size = node.input.cardinality()
         self.tuner = tuner = Tuner(
             runtime,

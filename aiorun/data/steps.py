@@ -66,6 +66,14 @@ class Step:
         return self.ours or self.is_async or self.proof is not None
 
     @property
+    def code(self) -> object:
+        """What it has in common with the same step in a dataset that is built again."""
+        fn = self.written or self.fn
+        if inspect.isfunction(fn):
+            return fn.__code__
+        return fn if type(fn) is type or inspect.isbuiltin(fn) else self.origin
+
+    @property
     def is_identity(self) -> bool:
         code = getattr(self.fn, "__code__", None)
         plain = self.kind == "map" and not self.is_async and inspect.isfunction(self.fn)

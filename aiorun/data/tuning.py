@@ -1,11 +1,14 @@
 """Chooses a map's chunk size, concurrency and device from its measurements."""
 
 import math
+import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from aiorun.config import POOLS, Auto, Device
 from aiorun.data.chunk import CHUNK_BYTES, MAX_CHUNK
 from aiorun.data.concurrency import FIRST_LIMIT, Controller
+from aiorun.data.steps import Step
 from aiorun.functions.site import Site
 from aiorun.parallel.placement import Workload
 from aiorun.runtime import Runtime
@@ -29,12 +32,26 @@ class Lessons:
     """What a runtime has learnt about one map. Each pass starts where the last one left off."""
 
     site: Site
+    codes: list[object]  # of its functions
+    cheap_codes: weakref.WeakSet[object]  # the runtime's: a service builds each pipeline anew
+    cheap: bool
     size: int = 1
     limit: int = FIRST_LIMIT
-    cheap: bool = False
     elements: int = 0
     bytes_per_element: float = 0.0
     moved: bool = False  # it has run in the worker processes, which have loaded its modules
+
+    @staticmethod
+    def anew(runtime: Runtime, steps: Sequence[Step]) -> "Lessons":
+        codes = [step.code for step in steps]
+        cheap_codes = runtime.state_of(Lessons, lambda _: weakref.WeakSet[object]())
+        return Lessons(Site(runtime), codes, cheap_codes, all(map(cheap_codes.__contains__, codes)))
+
+    def conclude(self, cheap: bool) -> None:
+        if cheap != self.cheap:
+            self.cheap = cheap
+            for code in self.codes:
+                (self.cheap_codes.add if cheap else self.cheap_codes.discard)(code)
 
 
 class Tuner:
@@ -140,10 +157,10 @@ class Tuner:
         """Decide whether the calls are too cheap to spread. One slow chunk may be a stall."""
         costly = seconds > _COSTLY * count and seconds > _CHUNK_SECONDS / 2
         self._costly_chunks = self._costly_chunks + 1 if costly else 0
-        if self._costly_chunks > 2:
-            self.lessons.cheap = False
+        if self._costly_chunks > (2 if self.lessons.elements > count else 0):
+            self.lessons.conclude(cheap=False)
         elif seconds < _CHEAP * count or (count < FIRST_LIMIT and seconds < 10 * _CHEAP * count):
-            self.lessons.cheap = True
+            self.lessons.conclude(cheap=True)
 
     def _settle(self) -> None:
         """Set what follows from the device and the kind of work."""

@@ -5,7 +5,7 @@ import math
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, ClassVar, TypeGuard
@@ -158,14 +158,18 @@ class Node:
     def with_input(self, node: "Node | None") -> "Node | None":
         return node and replace(self, inputs=(node,))
 
-    def walk(self) -> Iterator["Node"]:
-        """Yield the pipeline's steps, sources first."""
-        for node in self.inputs:
-            yield from node.walk()
-        yield self
+    def walk(self) -> list["Node"]:
+        """Return the pipeline's steps, sources first."""
+        found, waiting = [], [self]
+        while waiting:
+            found.append(node := waiting.pop())
+            waiting += node.inputs
+        return found[::-1]
 
     def rewritten(self, rewrite: Callable[["Node"], "Node"]) -> "Node":
         """Apply `rewrite` to each step, sources first. Unchanged parts keep their identity."""
+        if not self.inputs:
+            return rewrite(self)
         inputs = tuple([node.rewritten(rewrite) for node in self.inputs])
         return rewrite(self if inputs == self.inputs else replace(self, inputs=inputs))
 
@@ -227,6 +231,10 @@ class Stage:
 
     def peek(self) -> Any:
         return self._ready[0].items[self._used]
+
+    def upcoming(self, limit: int) -> Sequence[Any]:
+        """Return the items that `take(limit)` would."""
+        return self._ready[0].items[self._used : self._used + limit]
 
     async def fill(self, need: int = 1) -> bool:
         """Make something available, or return False at the end."""

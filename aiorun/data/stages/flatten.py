@@ -1,6 +1,7 @@
 """Stages that turn each element into many."""
 
 import bisect
+import inspect
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -22,7 +23,8 @@ from aiorun.data.stages.map import Map
 from aiorun.data.stages.recover import OnError
 from aiorun.errors import DataLossError
 
-_STEP = 512  # inputs looked at in one go
+_STEP = 1024  # inputs looked at in one go
+_SEQUENCES = frozenset({list, tuple, range})
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -51,9 +53,19 @@ class UnbatchStage(Stage):
             after = {key: value for key, value in state.items() if key != node.depth}
             self._emit_runs([backup(saved["rest"])], lambda _: after, replay=False)
 
-    def elements_of(self, item: Any) -> Sequence[Any] | None:
-        """Return what `item` turns into, or None if that must be run as a pipeline."""
-        return unstack(item)
+    def runs_of(self, items: Sequence[Any]) -> list[Sequence[Any]]:
+        """Return what the first few `items` turn into: none, if the first is to be a pipeline."""
+        runs, total = list[Sequence[Any]](), 0
+        for item in items:
+            try:
+                runs.append(unstack(item))
+            except Exception:
+                if runs:  # it is met again when it comes first
+                    break
+                raise
+            if (total := total + len(runs[-1])) >= MAX_CHUNK:
+                break
+        return runs
 
     async def produce(self, need: int) -> None:
         source = self.input
@@ -65,29 +77,21 @@ class UnbatchStage(Stage):
             self._keep is backup and size_of([source.peek()]) > CHUNK_BYTES
         ):
             await move_to(THREAD)
-        before, runs, total = source.position, list[Sequence[Any]](), 0
-        chunk = source.take(_STEP if self.is_plain_run(source.peek()) else 1)
-        for item in chunk.items:
-            try:
-                run = self.elements_of(item)
-            except Exception as error:
-                if runs:
-                    break
-                source.put_back(chunk, 1)
-                return self.fail(error, source.position)
-            if run is None:
-                break
-            runs.append(run)
-            if (total := total + len(run)) >= MAX_CHUNK:
-                break
+        before, chunk = source.position, source.take(self.reach(source.peek()))
+        try:
+            runs = self.runs_of(chunk.items)
+        except Exception as error:
+            source.put_back(chunk, 1)
+            return self.fail(error, source.position)
         source.put_back(chunk, len(runs) or 1)
         if not runs:
             return await self.open_inner(chunk.items[0], before)
         mark, offset = chunk.mark, chunk.offset
         self._emit_runs(runs, lambda done: mark(offset + done) if done else before(), True)
 
-    def is_plain_run(self, item: Any) -> bool:
-        return True
+    def reach(self, first: Any) -> int:
+        """Return how many inputs to look at in one go."""
+        return _STEP
 
     async def open_inner(self, item: Any, before: Position) -> None:
         raise NotImplementedError
@@ -129,11 +133,22 @@ class FlatMap(Node):
     def open(self, context: Context, state: State) -> Stage:
         return FlatMapStage(self, context, state)
 
-    def over(self, element: Any) -> "FlatMap":
-        """Return this step, with its map, applied to one element."""
+    @property
+    def lazy(self) -> bool:
+        step = self._pairs.steps[0]
+        yields = inspect.isgeneratorfunction(step.fn) or inspect.isasyncgenfunction(step.fn)
+        return yields or self.input.lazy
+
+    @property
+    def _pairs(self) -> Map:
         pairs = self.input.input if isinstance(self.input, OnError) else self.input
         assert isinstance(pairs, Map)
-        alone = replace(pairs, inputs=(Items(data=[element], line=self.line),), concurrency=None)
+        return pairs
+
+    def over(self, element: Any) -> "FlatMap":
+        """Return this step, with its map, applied to one element."""
+        source = Items(data=[element], line=self.line)
+        alone = replace(self._pairs, inputs=(source,), concurrency=None)
         return replace(self, inputs=(alone,))
 
 
@@ -148,15 +163,14 @@ class FlatMapStage(UnbatchStage):
         self._inner: Stage | None = None
         self._can_reread = node.input.input.replayable
 
-    def is_plain_run(self, item: Any) -> bool:
-        kind = type(item[1])
-        return kind in (list, tuple, range) or (kind is np.ndarray and item[1].ndim > 0)
+    def reach(self, first: Any) -> int:
+        return min(_STEP, MAX_CHUNK // (len(first[1]) or 1) + 1) if _is_run(first[1]) else 1
 
-    def elements_of(self, item: Any) -> Sequence[Any] | None:
-        if not self.is_plain_run(item):
-            return None
-        run: Sequence[Any] = item[1]
-        return columns.Columns(run, len(run), borrowed=True) if type(item[1]) is np.ndarray else run
+    def runs_of(self, items: Sequence[Any]) -> list[Sequence[Any]]:
+        runs = [result for _, result in items]
+        if not _SEQUENCES.issuperset(map(type, runs)):
+            runs = list(map(_as_run, itertools.takewhile(_is_run, runs)))
+        return runs[: bisect.bisect_left(list(itertools.accumulate(map(len, runs))), MAX_CHUNK) + 1]
 
     async def produce(self, need: int) -> None:
         if "element" in self._saved:
@@ -192,6 +206,7 @@ class FlatMapStage(UnbatchStage):
             inner = replace(
                 inner, line=self.node.line
             )  # it was made here, far from the user's code
+        run.has_lazy_parts |= inner.lazy
         if "seeds" in saved:
             if not (are_seeds_of(inner, saved["seeds"]) and inner.fits(saved["inner"])):
                 raise DataLossError("the saved state does not fit the dataset made of an element")
@@ -208,6 +223,15 @@ class FlatMapStage(UnbatchStage):
         self._outer = outer
         self._inside = self.context.child(inner=True, meters={})
         self._inner = inner.start(self._inside, saved.get("inner", {}))
+
+
+def _is_run(result: Any) -> bool:
+    return type(result) in _SEQUENCES or (type(result) is np.ndarray and result.ndim > 0)
+
+
+def _as_run(result: Any) -> Any:
+    is_array = type(result) is np.ndarray
+    return columns.Columns(result, len(result), borrowed=True) if is_array else result
 
 
 def _is_place_in_run(saved: Any) -> bool:

@@ -13,6 +13,7 @@ from aiorun.data.places import LOOP, TIME_SLICE, move_to
 from aiorun.data.run import Context
 from aiorun.data.runner import Runner
 from aiorun.data.stages.base import Node, Stage, load_object, noted
+from aiorun.data.stages.indexed import RandomAccess
 from aiorun.data.stages.read_ahead import Prefetch, PrefetchStage, ReadAhead, Slot
 
 if TYPE_CHECKING:
@@ -47,6 +48,7 @@ class MapStage(ReadAhead):
         self._overlapping = self._pulling = self._input_ended = False
         source = node.input
         self._on_demand = source.lazy and not overlaps
+        self._reads_memory = isinstance(source, RandomAccess) and source.instant
         self._gathers = overlaps and source.lazy
         if self._gathers:  # its elements come one at a time, and chunks must be made of them
             source = Prefetch(inputs=(source,), depth=source.depth, size=1, gathers=True)
@@ -66,19 +68,33 @@ class MapStage(ReadAhead):
         if self.should_overlap():
             await self.start()
             return await super().produce(need)
-        until = time.perf_counter() + TIME_SLICE
+        source, tuner, until = self.input, self.tuner, time.perf_counter() + TIME_SLICE
         while True:
-            size = min(need, self.tuner.size) if self._waits_its_turn else self.tuner.size
+            size = min(need, tuner.size) if self._waits_its_turn else tuner.size
             if (chunk := await self._next_input(size)) is None:
                 return self.end()
-            chunks, _ = await self._compute(chunk, self.input.taken - len(chunk.items))
+            count = len(chunk.items)
+            chunks, _ = await self._compute(chunk, source.taken - count)
             for each in chunks:
                 self.emit(each)
-            # An input that runs on demand gives one at a time. Make the rest on this same trip.
-            need -= 1
-            single = len(chunk.items) == 1 and not (chunks and chunks[0].failed)
-            if not (need and single and self._on_demand) or time.perf_counter() > until:
+            need -= count
+            if self._on_demand:  # the input gives one at a time: make the rest on this same trip
+                more = need > 0 and count == 1 and not (chunks and chunks[0].failed)
+            else:  # chunks start small, and these together are still no more than one
+                more = tuner.size > size and not tuner.spread and await self._may_go_on()
+            if not more or time.perf_counter() > until:
                 return
+
+    async def _may_go_on(self) -> bool:
+        """Whether more input is at hand, for which the function may run unasked."""
+        source = self.input
+        if self._waits_its_turn or not (
+            await source.fill() if self._reads_memory else source.available
+        ):
+            return False
+        return not self._rests_on_proof or self.node.steps[0].suits(
+            source.upcoming(self.tuner.size)
+        )
 
     async def _next_input(self, size: int) -> Chunk | None:
         source = self.input

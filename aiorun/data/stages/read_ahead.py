@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from aiorun.config import AUTO, Auto
 from aiorun.data.budget import Allowance
 from aiorun.data.chunk import CHUNK_BYTES, MAX_CHUNK, Chunk, State, join
 from aiorun.data.elements import size_of
-from aiorun.data.places import ANYWHERE, LOOP, Journey, drive, move_to
+from aiorun.data.places import ANYWHERE, LOOP, TIME_SLICE, Journey, drive, move_to
 from aiorun.data.run import Context
 from aiorun.data.signal import Signal
 from aiorun.data.stages.base import Cardinality, Node, Stage
@@ -202,7 +203,8 @@ class Prefetch(Node):
         source = self.input.start(context.reading_ahead(), state)
         if isinstance(source, IteratedStage) and source.node.stateful_object is None:
             return SourcePrefetchStage(self, context, state, source)
-        return PrefetchStage(self, context, state, source)
+        kind = InjectedPrefetchStage if self.injected else PrefetchStage
+        return kind(self, context, state, source)
 
     @property
     def is_noop(self) -> bool:
@@ -280,6 +282,21 @@ class PrefetchStage(ReadAhead):
             chunk = await self._input.pull(limit)
             await move_to(LOOP)
         return chunk
+
+
+class InjectedPrefetchStage(PrefetchStage):
+    """Only passes pulls on, until they have taken long enough for a task to be worth starting."""
+
+    async def produce(self, need: int) -> None:
+        if self.started:
+            return await super().produce(need)
+        start = time.perf_counter()
+        if (chunk := await self._input.pull(need=need)) is None:
+            return self.end()
+        self.emit(chunk)
+        waited = self.meter.pull_seconds + time.perf_counter() - start
+        if waited > TIME_SLICE and not self.context.run.has_lazy_parts:
+            await self.start()
 
 
 class SourcePrefetchStage(PrefetchStage):
