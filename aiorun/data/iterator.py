@@ -24,6 +24,8 @@ from aiorun.runtime import current_runtime
 
 T = TypeVar("T", covariant=True)
 
+_SMALL_STATE = 4096  # bytes: a larger one takes too long to decode on the loop
+
 
 class Iterator(Generic[T]):
     """One pass over a dataset. `ds.iterator()` makes one; `Iterator()` starts uninitialised.
@@ -40,6 +42,7 @@ class Iterator(Generic[T]):
         self._lock = threading.RLock()  # guards binding, closing and the handle
         self._finalizer: Any = None
         self._factory: OneShot | None = None
+        self._unread: tuple[Pipeline, bytes] | None = None  # a state that is yet to be decoded
         self._handle: Handle | None = None
 
     @staticmethod
@@ -73,6 +76,7 @@ class Iterator(Generic[T]):
             self._check_open()
             old = self._stream
             self._stream = stream = Stream(dataset, epoch, saved, old)
+            self._unread = None
             self._drop_factory()
             if old is not None:
                 self._finalizer.detach()
@@ -85,6 +89,17 @@ class Iterator(Generic[T]):
         with self._lock:
             if self._factory is not None:  # or it was closed or initialised meanwhile
                 self._bind(dataset, None, None)
+
+    def _read_state(self) -> None:
+        if (unread := self._unread) is not None:
+            dataset, state = unread
+            saved = Checkpoint.decode(state, dataset.node)
+            with self._lock:
+                if self._unread is unread:  # or it was read or initialised meanwhile
+                    self._closed, closed = False, self._closed  # a closed one can still be saved
+                    self._bind(dataset, None, saved)
+                    if closed:
+                        self.close()
 
     def _drop_factory(self) -> None:
         if self._factory is not None:
@@ -99,9 +114,12 @@ class Iterator(Generic[T]):
         if (factory := self._factory) is not None:
             factory.start(self._bind_made)
             await factory.wait()
+        if self._unread is not None:
+            await current_runtime().run_blocking(self._read_state)
         return self._bound_stream_blocking()
 
     def _bound_stream_blocking(self) -> Stream:
+        self._read_state()
         if (factory := self._factory) is not None:
             made = factory.start(self._bind_made)
             if not made.done() and asyncio._get_running_loop() is not None:
@@ -260,6 +278,8 @@ class Iterator(Generic[T]):
             return self._stream
 
     async def __aenter__(self) -> Self:
+        if self._unread is not None:
+            await self._bound_stream()
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
@@ -299,6 +319,9 @@ def iterate(
     """
     _check_start(dataset, epoch, state)
     iterator: Iterator[Any] = Iterator()
+    if state is not None and len(state) > _SMALL_STATE and asyncio._get_running_loop():
+        iterator._unread = dataset, bytes(state)
+        return iterator
     iterator._bind(
         dataset, epoch, None if state is None else Checkpoint.decode(state, dataset.node)
     )

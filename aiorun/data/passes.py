@@ -7,7 +7,6 @@ from aiorun.data.collate import stack
 from aiorun.data.pipeline import Pipeline
 from aiorun.data.stages.base import Node
 from aiorun.data.stages.batch import Batch
-from aiorun.data.stages.indexed import RandomAccess
 from aiorun.data.stages.map import Map
 from aiorun.data.stages.read_ahead import Prefetch
 from aiorun.optimizer.registry import register_pass
@@ -56,6 +55,9 @@ def fuse_maps(pipeline: Pipeline) -> Pipeline:
 def _can_fuse(first: Map, second: Map) -> bool:
     steps = first.steps + second.steps
     if not (first.pure and second.pure and first.ordered and second.ordered):
+        return False
+    # Only a stage counts its input, and an error's note gives the failed element's number.
+    if not first.one_to_one:
         return False
     if first.stateful_object is not None or second.stateful_object is not None:
         return False
@@ -108,6 +110,6 @@ def inject_prefetch(pipeline: Pipeline) -> Pipeline:
     buffers = isinstance(last, Prefetch) or (
         isinstance(last, Map) and last.overlaps and not last.pure
     )
-    if last.lazy or buffers or (isinstance(last, RandomAccess) and last.instant):
+    if last.lazy or buffers or last.instant:
         return pipeline
     return type(pipeline)(Prefetch(inputs=(last,), depth=last.depth, line=last.line, injected=True))

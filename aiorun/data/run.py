@@ -42,6 +42,7 @@ class Run:
         self.runtime = runtime
         self.scope = scope
         scope.keep_threads()
+        self.opened = False  # the first stages have been, so any others come on a later turn
         self.draining = False
         self.on_drain: set[Callable[[], object]] = set()  # called on the loop
         # The read-ahead that the runtime added on its own, on the way from the consumer to the

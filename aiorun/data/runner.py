@@ -31,6 +31,7 @@ class Runner:
     def __init__(self, node: "Map", context: Context) -> None:
         self.node = node
         self.kernel = Kernel(node.steps, node.vectorize and node.pure, node.packs)
+        self.keep_argument: Keep = None  # copies what is paired with the result of a flat_map
         self.vectorized = 0  # elements
         self.distrusted = False  # its proof met elements that are not plain data
         self.cpus = context.run.runtime.inter_op_threads
@@ -73,6 +74,11 @@ class Runner:
         if not self.node.overlaps:
             return "runs in order"
         return self.tuner.placement.reason if self.tuner.spread else "is too quick to spread"
+
+    def copies_of(self, items: Sequence[Any]) -> Sequence[Any] | None:
+        """Return `items` as they are before the calls, if a saved state may have to hold them."""
+        keep = self.keep_argument
+        return None if keep is None or self.kernel.proven else list(map(keep, items))
 
     def distrust_proof(self) -> None:
         self.distrusted = True

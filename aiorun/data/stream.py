@@ -230,6 +230,7 @@ class Stream:
         self._has_effects = self.planned.lazy
         self.run.tracer = Tracer(self.planned)
         root = self.planned.start(self.context, self.start.state)
+        self.run.opened = True
         self._root = None if self.closed else root
         return root
 

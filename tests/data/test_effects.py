@@ -450,3 +450,11 @@ async def test_a_flat_map_with_an_error_handler_resumes_inside_a_dataset():
         return numbers.flat_map(lambda x: Dataset.range(2 // x), on_error=lambda x, error: None)
 
     assert await assert_resumes(make) == [0, 1, 0]
+
+
+async def test_an_error_below_a_filter_is_numbered_among_the_elements_that_passed():
+    with pytest.raises(ZeroDivisionError) as caught:
+        await (
+            Dataset.range(100).filter(lambda x: x % 10 == 0).map(lambda x: 1 // (x - 70)).to_list()
+        )
+    assert "in map(<lambda>), at element 7;" in caught.value.__notes__[0]

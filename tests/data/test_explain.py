@@ -103,7 +103,7 @@ def test_explain_runs_none_of_the_users_code_and_takes_no_epoch():
     [
         ("noop_elimination", TEN.map(lambda x: x).repeat(1).prefetch(0), None),
         ("map_parallelization", TEN.map(double), "in parallel"),
-        ("map_and_filter_fusion", TEN.filter(odd).map(double), "filter(odd) + map(double)"),
+        ("map_and_filter_fusion", TEN.map(double).filter(odd), "map(double) + filter(odd)"),
         ("map_vectorization", Dataset.from_arrays(np.arange(99)).map(odd), "vectorised"),
         ("map_and_batch_fusion", TEN.map(double).batch(3), "stacked for the batch"),
         ("inject_prefetch", TEN.batch(3), "prefetch (added)"),

@@ -21,6 +21,7 @@ from aiorun import (
     OutOfRangeError,
     Runtime,
 )
+from aiorun.data import codec
 from tests.data.gated import Gated, endless
 from tests.data.helpers import outcomes, read
 from tests.waiting import until
@@ -288,3 +289,25 @@ async def test_an_iterator_is_a_source_that_can_be_saved():
     async with make().iterator() as it:
         await it.get_next()
         assert await outcomes(make(), state=await it.save()) == [[2, 3], [4, 5]]
+
+
+async def test_a_large_state_is_decoded_off_the_loop(monkeypatch):
+    dataset = Dataset.from_generator(lambda: iter(range(3000)), replay=True).shuffle(2000, seed=0)
+    async with dataset.iterator() as it:
+        await it.get_next()
+        state, second = await it.save(), await it.get_next()
+    threads, decode = [], codec.decode
+    monkeypatch.setattr(
+        codec, "decode", lambda data: threads.append(threading.get_ident()) or decode(data)
+    )
+    it = dataset.iterator(state=state)
+    assert await it.get_next() == second
+    await it.aclose()
+    await (unused := dataset.iterator(state=state)).aclose()
+    assert await unused.save() == state
+    with pytest.raises(FailedPreconditionError, match="closed"):
+        await unused.get_next()
+    with pytest.raises(DataLossError):
+        async with dataset.iterator(state=state[:-1]):
+            pass
+    assert len(threads) == 3 and threading.get_ident() not in threads

@@ -12,6 +12,7 @@ from typing import Any, ClassVar, TypeGuard
 
 from aiorun import tracing
 from aiorun.data.chunk import MAX_CHUNK, Chunk, Failure, Position, State, failed
+from aiorun.data.columns import Columns
 from aiorun.data.places import ANYWHERE, move_to
 from aiorun.data.places import check_own as check_own
 from aiorun.data.randomness import Seed
@@ -24,6 +25,7 @@ from aiorun.errors import (
     is_fatal,
     user_line,
 )
+from aiorun.graph.purity import all_immutable
 
 _MOST_NOTES = 16  # one exception object may be raised for element after element
 
@@ -101,6 +103,11 @@ class Node:
     @property
     def replayable(self) -> bool:
         """Whether going back to an earlier state gives the same elements, and costs only time."""
+        return False
+
+    @property
+    def instant(self) -> bool:
+        """Whether it only picks elements out of memory, which is quick enough for the loop."""
         return False
 
     @property
@@ -309,13 +316,29 @@ class Ended(Stage):
 class Source(Stage):
     """A stage with no input. Draining the iterator ends it."""
 
+    def __init__(self, node: Node, context: Context, state: State) -> None:
+        super().__init__(node, context, state)
+        late = self.meter.elements > 0 if context.inner else context.run.opened
+        # As under `repeat`: the consumer may yet change these elements, which it has had before.
+        self._may_be_lent = late and any(each.instant for each in node.walk())
+
     async def fill(self, need: int = 1) -> bool:
-        return not self.context.draining and await super().fill(need)
+        if self.context.draining or not await Stage.fill(self, need):
+            return False
+        if self._may_be_lent and _can_change(self._ready[0].items):
+            self._may_be_lent = False
+            await self.context.run.asked()
+        return True
 
     async def pull(self, limit: int = MAX_CHUNK, need: int = 1) -> Chunk | None:
-        if self.context.draining:
-            return None
-        return self.take(limit) if self._ready or await Stage.fill(self, need) else None
+        ready = not self.context.draining if self._ready else await self.fill(need)
+        return self.take(limit) if ready else None
+
+
+def _can_change(items: Sequence[Any]) -> bool:
+    if type(items) is Columns:
+        return items.borrowed
+    return type(items) is not range and not all_immutable(items)
 
 
 def noted(error: BaseException, label: str, position: int, line: str) -> Exception:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from aiorun.config import Effect
 from aiorun.data import columns
 from aiorun.data.checkpoint import are_seeds_of, reseeded, unseeded_values
 from aiorun.data.chunk import CHUNK_BYTES, MAX_CHUNK, Chunk, Position, State
@@ -135,12 +136,12 @@ class FlatMap(Node):
 
     @property
     def lazy(self) -> bool:
-        step = self._pairs.steps[0]
+        step = self.pairs.steps[0]
         yields = inspect.isgeneratorfunction(step.fn) or inspect.isasyncgenfunction(step.fn)
         return yields or self.input.lazy
 
     @property
-    def _pairs(self) -> Map:
+    def pairs(self) -> Map:
         pairs = self.input.input if isinstance(self.input, OnError) else self.input
         assert isinstance(pairs, Map)
         return pairs
@@ -148,7 +149,7 @@ class FlatMap(Node):
     def over(self, element: Any) -> "FlatMap":
         """Return this step, with its map, applied to one element."""
         source = Items(data=[element], line=self.line)
-        alone = replace(self._pairs, inputs=(source,), concurrency=None)
+        alone = replace(self.pairs, inputs=(source,), concurrency=None)
         return replace(self, inputs=(alone,))
 
 
@@ -162,6 +163,10 @@ class FlatMapStage(UnbatchStage):
         self._saved: dict[str, Any] = state.get(node.depth, {})
         self._inner: Stage | None = None
         self._can_reread = node.input.input.replayable
+        # A restore may call the function again, and it must not see what the first call did.
+        runner, declared = context.meter(node.pairs).runner, node.pairs.steps[0].declared
+        if runner is not None and context.run.saveable and declared is not Effect.PURE:
+            runner.keep_argument = context.run.keeper(node.input.input)
 
     def reach(self, first: Any) -> int:
         return min(_STEP, MAX_CHUNK // (len(first[1]) or 1) + 1) if _is_run(first[1]) else 1
@@ -174,7 +179,7 @@ class FlatMapStage(UnbatchStage):
 
     async def produce(self, need: int) -> None:
         if "element" in self._saved:
-            return await self._reopen(backup(self._saved["element"]))
+            return await self._reopen(self._saved["element"])
         if self._inner is None:
             return await super().produce(need)
         if (chunk := await self._inner.pull(need=need)) is None:
@@ -184,7 +189,7 @@ class FlatMapStage(UnbatchStage):
         self.emit(Chunk(chunk.items, lambda count: outer(mark(count)), chunk.offset, chunk.failed))
 
     async def _reopen(self, element: Any) -> None:
-        again = self.node.over(element).input.start(
+        again = self.node.over(backup(element)).input.start(
             replace(self.context, inner=True, meters={}), {}
         )
         chunk = await again.pull()
@@ -192,7 +197,7 @@ class FlatMapStage(UnbatchStage):
         if chunk.failed:
             self._saved = {}
             return self.fail(chunk.items[0].error, self.input.position)
-        await self.open_inner(chunk.items[0], None)
+        await self.open_inner((element, chunk.items[0][1]), None)
 
     async def open_inner(self, item: Any, before: Position | None) -> None:
         (element, result), saved, self._saved = item, self._saved, {}

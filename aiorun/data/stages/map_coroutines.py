@@ -7,6 +7,7 @@ Here only the call is made for each element. Input is pulled, and results are pa
 import asyncio
 import time
 from collections import deque
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from aiorun import tracing
@@ -25,10 +26,11 @@ _PENDING: Any = object()
 class _Run:
     """A chunk of input, and the results so far. The first `passed` have been passed on."""
 
-    __slots__ = ("chunk", "failures", "passed", "position", "results", "seconds")
+    __slots__ = ("chunk", "copies", "failures", "passed", "position", "results", "seconds")
 
-    def __init__(self, chunk: Chunk, position: int) -> None:
+    def __init__(self, chunk: Chunk, position: int, copies: Sequence[Any] | None) -> None:
         self.chunk = chunk
+        self.copies = copies
         self.position = position
         self.results = [None if chunk.failed else _PENDING] * len(chunk.items)
         self.failures: dict[int, BaseException] = {}
@@ -72,7 +74,8 @@ class CoroutineMapStage(MapStage):
             if chunk is None:
                 self._input_ended = True
                 return self._pass_on()
-            self._runs.append(run := _Run(chunk, self.input.taken - len(chunk.items)))
+            position = self.input.taken - len(chunk.items)
+            self._runs.append(run := _Run(chunk, position, self.runner.copies_of(chunk.items)))
             self._unpassed += len(chunk.items)
             if chunk.failed:
                 self._pass_on()
@@ -150,7 +153,8 @@ class CoroutineMapStage(MapStage):
             failures = {at - start: run.failures.pop(at) for at in [*run.failures] if at < stop}
             outcome = self.runner.kernel.assemble(chunk.items, run.results[start:stop], failures)
             nbytes = self.runner.record(chunk.items, outcome, run.seconds)
-            chunks = self._arrange(chunk, outcome, run.position + start)
+            copies = run.copies and run.copies[start:stop]
+            chunks = self._arrange(chunk, outcome, run.position + start, copies)
         run.results[start:stop] = [None] * (stop - start)
         run.passed, run.seconds = stop, 0.0
         self._unpassed -= stop - start

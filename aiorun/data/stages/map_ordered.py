@@ -2,9 +2,9 @@
 
 import bisect
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from aiorun.data.chunk import Chunk, Failure, State, failed
 from aiorun.data.elements import detach
@@ -13,7 +13,6 @@ from aiorun.data.places import LOOP, TIME_SLICE, move_to
 from aiorun.data.run import Context
 from aiorun.data.runner import Runner
 from aiorun.data.stages.base import Node, Stage, load_object, noted
-from aiorun.data.stages.indexed import RandomAccess
 from aiorun.data.stages.read_ahead import Prefetch, PrefetchStage, ReadAhead, Slot
 
 if TYPE_CHECKING:
@@ -48,7 +47,6 @@ class MapStage(ReadAhead):
         self._overlapping = self._pulling = self._input_ended = False
         source = node.input
         self._on_demand = source.lazy and not overlaps
-        self._reads_memory = isinstance(source, RandomAccess) and source.instant
         self._gathers = overlaps and source.lazy
         if self._gathers:  # its elements come one at a time, and chunks must be made of them
             source = Prefetch(inputs=(source,), depth=source.depth, size=1, gathers=True)
@@ -89,7 +87,7 @@ class MapStage(ReadAhead):
         """Whether more input is at hand, for which the function may run unasked."""
         source = self.input
         if self._waits_its_turn or not (
-            await source.fill() if self._reads_memory else source.available
+            await source.fill() if source.node.instant else source.available
         ):
             return False
         return not self._rests_on_proof or self.node.steps[0].suits(
@@ -124,15 +122,20 @@ class MapStage(ReadAhead):
             return [self._with_object(chunk)], 0
         # An ordered function may refill and return one array again and again.
         keep = detach if self._careful and self.context.keeps else None
+        copies = self.runner.copies_of(chunk.items)
         outcome, nbytes = await self.runner.run(chunk.items, self._careful, keep, self._running)
         if outcome.used < len(chunk.items):
             self.input.put_back(chunk, outcome.used)
-        chunks = self._arrange(chunk, outcome, position)
+        chunks = self._arrange(chunk, outcome, position, copies)
         return chunks if self._object is None else list(map(self._with_object, chunks)), nbytes
 
-    def _arrange(self, chunk: Chunk, outcome: Outcome, position: int) -> list[Chunk]:
+    def _arrange(
+        self, chunk: Chunk, outcome: Outcome, position: int, copies: Sequence[Any] | None
+    ) -> list[Chunk]:
         """Return the values, split around the errors."""
         values, sources, errors, used, _ = outcome
+        if copies is not None:
+            values = [(copies[at], pair[1]) for at, pair in zip(sources, values, strict=True)]
         if len(values) == used:
             return [chunk.replaced(values)]
         chunks, done = [], 0

@@ -1,0 +1,61 @@
+"""Code that changes elements in place gets what a plain loop would, whatever ran ahead."""
+
+import asyncio
+
+import numpy as np
+import pytest
+
+from aiorun import Dataset
+from tests.data.helpers import assert_resumes
+
+AGAIN = {
+    "repeat": lambda make: make().repeat(3),
+    "shuffled": lambda make: make().shuffle(seed=0).repeat(3),
+    "concatenate": lambda make: make().concatenate(make()).concatenate(make()),
+}
+
+
+@pytest.mark.parametrize(
+    ("again", "holder"), [*((again, list) for again in AGAIN), ("repeat", np.array)]
+)
+async def test_a_later_pass_sees_what_the_consumer_did_to_the_sources_elements(again, holder):
+    rows = holder([[number, 0] for number in range(50)])
+    dataset = AGAIN[again](lambda: Dataset.from_iterable(rows)).map(
+        lambda row: (row[0], row[1] * 1)
+    )
+    seen = []
+    async for number, visits in dataset:
+        await asyncio.sleep(0)
+        seen.append(visits)
+        rows[number][1] += 1
+    assert seen == [0] * 50 + [1] * 50 + [2] * 50
+
+
+def countdown(job):
+    job["left"] -= 1
+    return Dataset.range(job["left"])
+
+
+async def countdown_later(job):
+    return countdown(job)
+
+
+@pytest.mark.parametrize(
+    "flatten",
+    [
+        lambda jobs: jobs.flat_map(countdown),
+        lambda jobs: jobs.flat_map(countdown, on_error=print),
+        lambda jobs: jobs.flat_map(countdown_later, concurrency=2),
+        lambda jobs: jobs.interleave(countdown, 1),
+    ],
+)
+async def test_a_restore_gives_flat_map_its_argument_as_it_first_was(flatten):
+    def make():
+        return flatten(Dataset.from_generator(lambda: ({"left": n} for n in (4, 3)), replay=True))
+
+    assert await assert_resumes(make) == [0, 1, 2, 0, 1]
+    state = None
+    for expected in 0, 1, 2, 0, 1:  # each from the state before
+        async with make().iterator(state=state) as it:
+            assert await it.get_next() == expected
+            state = await it.save()
