@@ -15,6 +15,7 @@ from aiorun.data.formats.text import UNDECODABLE, Text
 from aiorun.errors import DataLossError, ResourceExhaustedError
 
 TITLE_HINT = "if a title comes before the header, pass skip_lines="
+QUOTE_HINT = "if quotes are ordinary text in this file, pass quoted=False"
 
 _DELIMITERS = ",;\t|"
 _SAMPLE_ROWS = 20
@@ -46,7 +47,7 @@ class Header:
 
 
 def read_header(
-    text: Text, delimiter: str | None, names: Sequence[str] | None, skip_lines: int
+    text: Text, delimiter: str | None, names: Sequence[str] | None, skip_lines: int, quoted: bool
 ) -> Header | None:
     """Return the file's header, or None if it has no rows."""
     lines = itertools.chain.from_iterable(
@@ -65,22 +66,23 @@ def read_header(
     number, line = first
     sample = [line, *_more(lines, text.limit)]
     where = text.where(number)
-    dialect = _dialect(delimiter or _choose_delimiter(sample, where), line)
+    dialect = _dialect(delimiter or _choose_delimiter(sample, quoted, where), line, quoted)
     if names is not None:
         return Header(dialect, [], list(names), skip_lines)
     reader = csv.reader(sample, **dialect)
     try:
         cells = next(reader)
-    except csv.Error as error:
-        raise DataLossError(f"{where}: the header's quotes are broken ({error})") from None
+    except csv.Error:
+        raise DataLossError(f"{where}: the header's quotes are broken; {QUOTE_HINT}") from None
     if UNDECODABLE in "".join(cells):
         raise text.undecodable(number)
     names = [cell.strip() for cell in cells]
     while names and not names[-1]:  # spreadsheets pad rows to the widest that was ever used
         names.pop()
     if duplicates := repeated(names):
+        what = f"is named {duplicates[0]!r}" if duplicates[0] else "has no name"
         raise DataLossError(
-            f"{where}: more than one column is named {duplicates[0]!r}; "
+            f"{where}: more than one column {what}; "
             f"pass names= with skip_lines={number} to rename them, or {TITLE_HINT}"
         )
     end = number - 1 + reader.line_num
@@ -104,14 +106,15 @@ def _more(lines: Iterator[str], limit: int) -> Iterator[str]:
                 return
 
 
-def _dialect(delimiter: str, header: str) -> dict[str, Any]:
+def _dialect(delimiter: str, header: str, quoted: bool) -> dict[str, Any]:
     spaced = 0 < header.count(delimiter) == header.count(delimiter + " ")  # "a, b, c"
-    return {"delimiter": delimiter, "skipinitialspace": spaced, "strict": True}
+    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    return {"delimiter": delimiter, "skipinitialspace": spaced, "quoting": quoting, "strict": True}
 
 
-def _choose_delimiter(sample: list[str], where: str) -> str:
+def _choose_delimiter(sample: list[str], quoted: bool, where: str) -> str:
     # A delimiter inside quotes must not count, even when the quotes follow another delimiter.
-    text = _QUOTED.sub("x", "".join(sample))
+    text = _QUOTED.sub("x", "".join(sample)) if quoted else "".join(sample)
     rows = list(filter(str.strip, text.replace("\r", "\n").split("\n")))[:_SAMPLE_ROWS]
     found = [delimiter for delimiter in _DELIMITERS if delimiter in rows[0]]
     if len(found) > 1:

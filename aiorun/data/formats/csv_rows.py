@@ -11,7 +11,7 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from aiorun.arguments import check_callable, check_count
-from aiorun.data.formats.csv_header import TITLE_HINT, Header, csv, read_header
+from aiorun.data.formats.csv_header import QUOTE_HINT, TITLE_HINT, Header, csv, read_header
 from aiorun.data.formats.listing import File
 from aiorun.data.formats.reader import Mark, Part, Piece, too_large
 from aiorun.data.formats.rows import check_names, row_maker
@@ -34,6 +34,7 @@ class CsvFormat(TextFormat):
     types: Mapping[str, Callable[[str], Any]] | None = None
     skip_lines: int = 0
     skip_blank: bool = True
+    quoted: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -56,18 +57,20 @@ class CsvFormat(TextFormat):
         format, first = copy.copy(self), next((file for file in files if file.size), None)
         if first and len(files) > 1:
             with contextlib.suppress(DataLossError, ResourceExhaustedError), first.open() as raw:
-                text = Text(first, raw, self)
-                header = read_header(text, self.delimiter, self.names, self.skip_lines)
+                header = self._header(Text(first, raw, self))
                 format.first = (first.name, header.names) if header else None
         return format
 
     def read(self, file: File, mark: Mark, part: Part) -> Generator[Piece, None, None]:
         with file.open() as raw:
             text = Text(file, raw, self)
-            if header := read_header(text, self.delimiter, self.names, self.skip_lines):
+            if header := self._header(text):
                 self._check_columns(header.names, text.where(header.end or 1))
                 start = mark if any(mark) else Mark(skip=header.end)
                 yield from _Rows(self, text, header).read(start)
+
+    def _header(self, text: Text) -> Header | None:
+        return read_header(text, self.delimiter, self.names, self.skip_lines, self.quoted)
 
     def _check_columns(self, names: list[str], where: str) -> None:
         if self.first and names != self.first[1] and not any(set(names) & set(self.first[1])):
@@ -116,7 +119,8 @@ class _Rows:
             yield from self.parse_pending(mark)
         if self.pending:
             raise DataLossError(
-                f"{self.text.where(self.done + 1)}: a quote is left open, or the file is cut short"
+                f"{self.text.where(self.done + 1)}: a quote is left open, or the file is cut "
+                f"short; {QUOTE_HINT}"
             )
 
     def parse_pending(self, earlier: Mark) -> Iterator[Piece]:
@@ -145,7 +149,7 @@ class _Rows:
                 yield records
                 if isinstance(error, csv.Error):
                     where = self.text.where(origin + used + 1)
-                    broken = DataLossError(f"{where}: the quotes are broken ({error})")
+                    broken = DataLossError(f"{where}: the quotes are broken; {QUOTE_HINT}")
                     if reader.line_num > used + 1:  # nothing shows where the next row begins
                         self.pending = []
                         raise broken from None

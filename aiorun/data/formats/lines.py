@@ -70,6 +70,8 @@ def _explain(error: Exception, line: str) -> str:
         error = json.JSONDecodeError("Expecting value", line, error.value)
     if not isinstance(error, json.JSONDecodeError):
         return f"cannot read this JSON: {error}"
+    if line.strip() in ("[", "{"):
+        return "this looks like one JSON document, not JSON Lines: read it with json.load"
     column = len(line) - len(line.lstrip()) + error.pos + 1
     return (
         f"not valid JSON: {error.msg.removesuffix(' at')} at column {column} of {line[:60]!r}; "

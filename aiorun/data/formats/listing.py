@@ -10,11 +10,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import IO, Any, NamedTuple, Self
 
 from aiorun.data.formats.extras import need
-from aiorun.errors import FailedPreconditionError, InvalidArgumentError
+from aiorun.errors import DataLossError, FailedPreconditionError, InvalidArgumentError
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 _WILDCARD = re.compile(r"[*?[]")
+# Spark, Hadoop, Dask and macOS leave files with these names beside the data.
+_BOOKKEEPING = re.compile(r"_SUCCESS|(_common)?_metadata|_(started|committed)_\d+|\..*\.crc|\._.*")
 # What file systems call the thing that changes with a file's content, the most reliable first.
 _VERSION_KEYS = ("ETag", "etag", "generation", "mtime", "last_modified", "Last-Modified", "created")
 
@@ -31,8 +33,7 @@ class File(NamedTuple):
     @contextlib.contextmanager
     def open(self) -> Iterator[IO[bytes]]:
         """Open the file, and check before and after reading that it is the one that was listed."""
-        fs, path = self.fs, self.path
-        with open(path, "rb") if fs is None else fs.open(path, "rb", block_size=8 << 20) as stream:
+        with open(self.path, "rb") if self.fs is None else _open_remote(self) as stream:
             self._check(stream)
             yield stream
             self._check(stream)
@@ -109,10 +110,13 @@ class Listing:
                 if "://" in pattern
                 else dict(self._local_matches(pattern))
             )
-            if not matches:
-                raise self._no_match(pattern)
-            # Globs may overlap by accident, but a path that is written twice is meant twice.
-            new = matches.keys() - (seen if pattern not in matches else ())
+            if pattern in matches:  # a path that is written twice is meant twice
+                new = {pattern}
+            else:
+                data = {path for path in matches if not _is_bookkeeping(path)}
+                if not data:
+                    raise self._no_match(pattern)
+                new = data - seen  # globs may overlap by accident
             found += [(path, matches[path]) for path in sorted(new)]
             seen |= new
         return found
@@ -136,7 +140,8 @@ class Listing:
     def _remote_matches(self, url: str) -> dict[str, File]:
         if url.startswith(("s3://", "s3a://")):
             need("s3fs", "s3")
-        fs, path = need("fsspec", "files").url_to_fs(url, **self.storage_options)
+        with _archive_errors(public_name(url)):
+            fs, path = need("fsspec", "files").url_to_fs(url, **self.storage_options)
         fs.invalidate_cache()
         if _WILDCARD.search(path) and not url.startswith(("http://", "https://")):
             found = fs.glob(path, detail=True)
@@ -164,9 +169,32 @@ class Listing:
         )
 
 
+def _is_bookkeeping(path: str) -> bool:
+    return bool(_BOOKKEEPING.fullmatch(os.path.basename(path.partition("::")[0])))
+
+
 def public_name(text: str) -> str:
     """Return a path or URL without the password or signature that it may carry."""
     return re.sub(r"(?<=://)[^/]*@|\?[^/]*=.*", "", text) if "://" in text else text
+
+
+@contextlib.contextmanager
+def _open_remote(file: File) -> Iterator[IO[bytes]]:
+    with _archive_errors(file.name), file.fs.open(file.path, "rb", block_size=8 << 20) as stream:
+        yield stream
+
+
+@contextlib.contextmanager
+def _archive_errors(name: str) -> Iterator[None]:
+    """A URL may lead into a zip or tar archive, whose faults are those of the content."""
+    import tarfile
+    import zipfile
+    import zlib
+
+    try:
+        yield
+    except (zipfile.BadZipFile, tarfile.ReadError, zlib.error, EOFError) as error:
+        raise DataLossError(f"{name}: the archive is cut short or corrupt ({error})") from error
 
 
 def _local_file(path: str, status: os.stat_result) -> File:

@@ -34,6 +34,7 @@ class CsvOptions(LineOptions, total=False):
     names: Sequence[str] | None
     types: Mapping[str, Callable[[str], Any]] | None
     skip_lines: int
+    quoted: bool
 
 
 _FORMATS: dict[str, tuple[str, str, type]] = {

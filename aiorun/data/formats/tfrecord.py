@@ -35,7 +35,7 @@ class TFRecordFormat(StreamFormat):
                 length = _checked_length(data[at:start], crc)
                 if length is None or length > self.max_record_bytes:
                     yield mark, records
-                    raise self._bad_length(stream, offset + at, data[at:start], length)
+                    raise self._bad_length(stream, offset + at, length)
                 if (end := start + length + 4) > size:
                     break
                 record = data[start : end - 4]
@@ -52,13 +52,11 @@ class TFRecordFormat(StreamFormat):
         if any(held):
             raise DataLossError(f"{stream.name}, offset {offset}: the last record is cut short")
 
-    def _bad_length(
-        self, stream: Stream, offset: int, header: bytes, length: int | None
-    ) -> Exception:
+    def _bad_length(self, stream: Stream, offset: int, length: int | None) -> Exception:
         where = f"{stream.name}, offset {offset}"
         if length is not None:
             return too_large(where, "the record", self.max_record_bytes)
-        hint = "" if offset else f"; {advice_on(header) or 'it may not be a TFRecord file'}"
+        hint = "" if offset else f"; {advice_on(stream.head) or 'it may not be a TFRecord file'}"
         return DataLossError(f"{where}: the checksum of the record's length does not match{hint}")
 
 

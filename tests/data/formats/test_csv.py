@@ -47,6 +47,7 @@ def test_dialects_read_alike_and_values_stay_strings(write, text):
         ),
         ("sep=;\n\n1;2\n", {"names": ["a", "b"]}, [{"a": "1", "b": "2"}]),
         ("a\n\n1\n", {"skip_blank": False}, [{"a": ""}, {"a": "1"}]),
+        ('a\tb\n"x" y\t"z\n', {"quoted": False}, [{"a": '"x" y', "b": '"z'}]),
         ('"a\n}",b\n1,2\n', {}, [{"a\n}": "1", "b": "2"}]),
     ],
 )
@@ -60,6 +61,8 @@ def test_headers(write, text, options, expected):
         ("Sales report\na;b\n1;2\n", "line 1: .*skip_lines="),
         ("Sales report,,\n,,\na,b,c\n1,2,3\n", "line 1: .*skip_lines="),
         ("\na,b,a\n1,2,3\n", "line 2: more than one column is named 'a'"),
+        ("a,,,b\n1,,,2\n", "line 1: more than one column has no name"),
+        (b"\xd0\xcf\x11\xe0\xa1\xb1", "line 1: .*a spreadsheet: export it"),
         ("a,b;c\n1,2;3\n", "line 1: the delimiter could be ',' or ';'"),
         ('"a"x,b\n1,2\n', "line 1: the header's quotes are broken"),
         ("é,b\n1,2\n".encode("cp1252"), "line 1: the bytes are not valid utf-8"),

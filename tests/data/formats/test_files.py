@@ -6,6 +6,7 @@ import os
 import random
 import shutil
 import sys
+import tarfile
 import threading
 import zipfile
 import zlib
@@ -14,18 +15,13 @@ import pytest
 
 from aiorun import DataLossError, Dataset, FailedPreconditionError, InvalidArgumentError
 
-
-def zstd(data):
-    module = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
-    return pytest.importorskip(module).compress(data)
-
-
+ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
 COMPRESS = {
     ".gz": gzip.compress,
     ".bz2": bz2.compress,
     ".xz": lzma.compress,
     ".zlib": zlib.compress,
-    ".zst": zstd,
+    ".zst": lambda data: pytest.importorskip(ZSTD).compress(data),
 }
 
 
@@ -66,7 +62,6 @@ def test_paths_that_give_no_file(tmp_path, write):
 
 @pytest.mark.parametrize("suffix", COMPRESS)
 async def test_compressed_files_resume_and_never_end_early(write, entries, assert_resumes, suffix):
-    pytest.importorskip("fsspec")
     lines = [random.Random(i).randbytes(20).hex() for i in range(30)]
     data = COMPRESS[suffix]("\n".join(lines).encode())
     dataset = Dataset.read_lines(write(data, f"data{suffix}"), max_record_bytes=100)
@@ -79,8 +74,28 @@ async def test_compressed_files_resume_and_never_end_early(write, entries, asser
         assert found == lines[: len(found)]
 
 
+@pytest.mark.parametrize("suffix", COMPRESS)
+async def test_joined_streams_are_read_whole_or_give_an_error(write, entries, suffix):
+    first, second = COMPRESS[suffix](b"a\n"), COMPRESS[suffix](b"b\n")
+    dataset = Dataset.read_lines(write(first + bytes(4) + second + bytes(4), f"data{suffix}"))
+    assert await entries(dataset) == ["a", "b"]
+    for damaged in b"?" + second[1:], second[:3], second[:-1]:
+        write(first + damaged, f"data{suffix}")
+        *found, error = await entries(dataset)
+        assert found in (["a"], ["a", "b"])
+        assert error.startswith("DataLossError: ")
+
+
+@pytest.mark.parametrize("suffix", COMPRESS)
+async def test_a_compressed_file_of_many_blocks_resumes(write, assert_resumes, suffix):
+    rng = random.Random(0)
+    rows = [{"id": rng.randbytes(150).hex(), "text": "x" * 3000} for _ in range(250)]
+    text = "id,text\n" + "".join(f"{row['id']},{row['text']}\n" for row in rows)
+    dataset = Dataset.read_csv(write(COMPRESS[suffix](text.encode()), f"data{suffix}"))
+    assert await assert_resumes(dataset, step=200) == rows
+
+
 def test_compression_that_the_name_hides(write):
-    pytest.importorskip("fsspec")
     for name, compress in ("gzip", gzip.compress), ("bz2", bz2.compress):
         path = write(compress(b"a\n"))
         with pytest.raises(DataLossError, match=f"pass compression='{name}'"):
@@ -93,11 +108,38 @@ def test_a_zip_archive_is_refused_with_advice_that_works(tmp_path):
     pytest.importorskip("fsspec")
     with zipfile.ZipFile(path := tmp_path / "rows.zip", "w") as archive:
         archive.writestr("rows.csv", "a\n1\n")
-    with pytest.raises(DataLossError, match=r"spreadsheet or a zip archive.*'zip://\*::'"):
+        archive.writestr("__MACOSX/._rows.csv", b"\0\5\x16\7")
+    with pytest.raises(DataLossError, match=r"spreadsheet or a zip archive.*'zip://\*\*::'"):
         list(Dataset.read_csv(path))
-    url = f"zip://*::{path.as_uri()}"
+    url = f"zip://**::{path.as_uri()}"
     assert list(Dataset.read_csv(url)) == [{"a": "1"}]
     assert list(Dataset.list_files(url).flat_map(Dataset.read_csv)) == [{"a": "1"}]
+
+
+def test_a_tar_archive_is_refused_with_advice_that_works(write, tmp_path):
+    pytest.importorskip("fsspec")
+    with tarfile.open(path := tmp_path / "rows.tar.gz", "w:gz") as archive:
+        archive.add(write("a\n1\n"), "folder/rows.csv")
+    with pytest.raises(DataLossError, match=r"a tar archive.*'tar://\*\*::'"):
+        list(Dataset.read_lines(path))
+    assert list(Dataset.read_csv(f"tar://**::{path}")) == [{"a": "1"}]
+
+
+@pytest.mark.parametrize(("kind", "form"), [("zip", "zip"), ("tar", "tar"), ("tar", "gztar")])
+def test_a_cut_archive_is_lost_data(write, tmp_path, kind, form):
+    pytest.importorskip("fsspec")
+    write(random.Random(0).randbytes(20_000).hex())
+    path = shutil.make_archive(tmp_path / "archive", form, tmp_path, "data")
+    os.truncate(path, os.path.getsize(path) // 2)
+    with pytest.raises(DataLossError, match=r"archive\..*: the archive is cut short"):
+        list(Dataset.read_lines(f"{kind}://*::{path}"))
+
+
+def test_what_spark_leaves_beside_its_output_is_not_data(write, tmp_path):
+    for name in "_SUCCESS", "_metadata", "_committed_12", "_rows", "my_metadata":
+        write(name, name)
+    assert list(Dataset.read_lines(tmp_path)) == ["_rows", "my_metadata"]
+    assert list(Dataset.read_lines(tmp_path / "_SUCCESS")) == ["_SUCCESS"]
 
 
 def test_readers_and_list_files_find_the_same_files(write, tmp_path):
@@ -272,7 +314,7 @@ async def test_a_file_that_is_cut_while_it_is_read_does_not_end_quietly(write):
     [
         ("pyarrow.parquet", "read_parquet", "data", "parquet"),
         ("google_crc32c", "read_tfrecord", "data", "tfrecord"),
-        ("fsspec.compression", "read_lines", "data.gz", "files"),
+        (ZSTD, "read_lines", "data.zst", "files"),
     ],
 )
 def test_a_missing_library_names_its_extra(write, monkeypatch, module, read, name, extra):

@@ -81,10 +81,11 @@ async def test_a_long_line_is_refused_at_the_limit(write, entries, end):
         ('{"a": 1', "column 8"),
         ("  1 2", "Extra data at column 4"),
         ("[1,", "Expecting value"),
+        ("[", "one JSON document"),
         ("nope", "Expecting value at column 1"),
         ("[" * 100_000, "cannot read this JSON"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 async def test_bad_json_is_an_error_in_its_place(write, assert_resumes, line, cause):
     path = write(f"null\n\n{line}\n2\n")
