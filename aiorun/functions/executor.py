@@ -19,26 +19,31 @@ async def execute(plan: Plan, inputs: list[Any]) -> Any:
     start = time.monotonic() if tracing.listeners else None
     try:
         for step in () if tracing.detailed or runtime.log_placement else plan.line:
+            node = plan.nodes[step]
+            kernel, args = node.kernel, []
+            for source in node.inputs:
+                args.append(values[source])
             try:
-                if step.is_async:
+                if kernel.is_async:
                     cost = OP_OVERHEAD
-                    values[step.index] = await step.run(values)
-                elif (cost := step.cost(step.gather(values))) <= CHEAP:
-                    values[step.index] = step.run(values)
+                    values[step] = await plan.calls[step](args)
+                elif (cost := kernel.cost(args)) <= CHEAP:
+                    values[step] = plan.calls[step](args)
                 else:
                     break
             except Exception as error:
                 # Only `error` is unbound afterwards, and so makes no cycle with its traceback.
-                error = step.node.blame(error)
+                error = node.blame(error)
                 raise error from error.__cause__
-            for index in step.frees:
-                values[index] = None
+            for source in plan.frees[step]:
+                values[source] = None
             done += 1
             spent += cost
             if spent > LONGEST_TURN:
                 spent = 0.0
                 await asyncio.sleep(0)
         if done < len(plan.steps):
+            args = []  # or the last operands would outlive their use
             await Scheduler(plan, values, runtime).run(done)
     finally:
         if start is not None:

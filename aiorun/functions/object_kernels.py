@@ -82,7 +82,6 @@ UNPACK = Kernel(
         costs.CALL if isinstance(args[0], (*_BUILT_IN, np.ndarray)) else costs.UNKNOWN
     ),
     aliases=(0,),
-    checks=True,
 )
 
 
@@ -103,4 +102,4 @@ def check_argument(value: Any, name: str, kind: Any, shape: tuple[int, ...] | No
     return value
 
 
-CHECK_ARGUMENT = Kernel(name="check_argument", fn=check_argument, cost=costs.free, checks=True)
+CHECK_ARGUMENT = Kernel(name="check_argument", fn=check_argument, cost=costs.free)

@@ -13,7 +13,6 @@ from aiorun.functions.executor import execute
 from aiorun.functions.plan import Plan
 from aiorun.graph.program import Program
 from aiorun.optimizer.driver import optimize
-from aiorun.optimizer.passes.pruning import prune
 from aiorun.optimizer.registry import select_passes
 from aiorun.runtime import Runtime
 
@@ -29,10 +28,10 @@ class Planner:
     """Runs one graph, with the best plan that there is so far."""
 
     def __init__(self, build: Callable[[], Program], size: int, config: OptimizerConfig) -> None:
+        select_passes("graph", config)  # a misspelt name raises here, not in the background
         self.build = build
         self.size = size
         self.config = config
-        self.prunes = any(step.rewrite is prune for step in select_passes("graph", config))
         self.plan: Plan | None = None  # the final one
         self.draft: tuple[Program, Plan] | None = None
         self.drafting = threading.Lock()
@@ -65,9 +64,7 @@ class Planner:
             draft = self.draft
             if draft is None:
                 program = self.build()
-                # Pruned, or an unused node's error would depend on when the optimizer ends.
-                draft = program, Plan(prune(program) if self.prunes else program, execute)
-                self.draft = draft
+                draft = self.draft = program, Plan(program, execute)
             return draft
 
     def start_optimizing(self, draft: tuple[Program, Plan], runtime: Runtime) -> bool:

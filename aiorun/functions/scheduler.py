@@ -9,6 +9,7 @@ step by step, and the earliest failure is the one raised: so it does not depend 
 """
 
 import asyncio
+import bisect
 import contextlib
 import functools
 import math
@@ -19,9 +20,9 @@ from typing import Any
 from aiorun import tracing
 from aiorun.cancellation import CancelToken, current_token
 from aiorun.errors import FailedPreconditionError
-from aiorun.functions.plan import Plan, Step
+from aiorun.functions.plan import Plan
 from aiorun.graph.costs import CHEAP, WORTH_SHARING
-from aiorun.graph.kernel import CATCH, SKIPPED
+from aiorun.graph.kernel import CATCH, ITEM, SKIPPED
 from aiorun.runtime import Runtime
 from aiorun.workers.slots import Slots
 
@@ -44,18 +45,18 @@ class Scheduler:
         self.readers = plan.readers.copy()
 
         # Stacks of ready steps.
-        self.cheap: list[Step] = []
-        self.heavy: list[Step] = []
-        self.coroutines: list[Step] = []
-        self.blocking: list[Step] = []
+        self.cheap: list[int] = []
+        self.heavy: list[int] = []
+        self.coroutines: list[int] = []
+        self.blocking: list[int] = []
         self.costs: dict[int, int] = {}  # of the kernels that are ready or running
         self.load = 0  # their sum
 
         self.ops: dict[int, asyncio.Task[Any]] = {}
         self.blocking_ops = 0
-        self.workers: set[asyncio.Task[None]] = set()
+        self.workers: set[asyncio.Future[None]] = set()
         self.tokens: dict[int, CancelToken] = {}  # of the kernels that workers are running
-        self.alarm = asyncio.Event()
+        self.alarm: asyncio.Future[None] = self.loop.create_future()
 
         self.error: Exception | None = None
         self.failed_at = self.stopped_after = len(values)
@@ -66,11 +67,11 @@ class Scheduler:
         try:
             await self.catch_up(done)
             while True:
-                self.alarm.clear()
                 if self.take_turn():
                     await asyncio.sleep(0)
                 elif self.is_busy():
-                    await self.alarm.wait()
+                    self.alarm = self.loop.create_future()
+                    await self.alarm
                 elif self.error is None:
                     return
                 else:
@@ -80,14 +81,13 @@ class Scheduler:
 
     async def catch_up(self, done: int) -> None:
         """Account for the steps that ran in line, and stack those that are ready."""
-        ready, first = self.plan.roots.copy(), self.plan.steps[done].index
+        ready, first = self.plan.roots.copy(), self.plan.steps[done]
         for count, step in enumerate(self.plan.steps[:done], 1):
             ready += self.release(step)
             if count % 256 == 0:
                 await asyncio.sleep(0)
-        ready.sort(key=lambda step: -step.index)
-        for count, step in enumerate(ready, 1):
-            if step.index >= first:
+        for count, step in enumerate(sorted(ready, reverse=True), 1):
+            if step >= first:
                 self.stack(step)
             if count % 256 == 0:
                 await asyncio.sleep(0)
@@ -95,7 +95,7 @@ class Scheduler:
     def is_busy(self) -> bool:
         with self.lock:
             waiting = self.cheap or self.heavy or self.coroutines or self.blocking
-            return bool(waiting or self.ops) or any(i < self.failed_at for i in self.tokens)
+            return bool(waiting or self.ops) or min(self.tokens, default=math.inf) < self.failed_at
 
     async def close(self) -> None:
         """Cancel what is left. Coroutines get to clean up; a kernel on a thread is not awaited."""
@@ -111,6 +111,10 @@ class Scheduler:
 
     # On the loop
 
+    def wake(self) -> None:
+        if not self.alarm.done():
+            self.alarm.set_result(None)
+
     def take_turn(self) -> bool:
         """Start or run what is ready. Return True if the time ran out first."""
         spent = 0.0
@@ -125,7 +129,7 @@ class Scheduler:
                 self.start_op(step)
                 spent += OP_OVERHEAD
             else:
-                spent += self.costs[step.index] + _BOOKKEEPING
+                spent += self.costs[step] + _BOOKKEEPING
                 self.run_kernel(step, "loop")
         self.stop_later_steps()
         with self.lock:
@@ -136,14 +140,14 @@ class Scheduler:
             worker.add_done_callback(self.on_worker_done)
         return spent >= LONGEST_TURN
 
-    def start_op(self, step: Step) -> None:
-        self.blocking_ops += step.node.kernel.blocks
-        task = self.ops[step.index] = self.loop.create_task(step.run(self.values))
+    def start_op(self, step: int) -> None:
+        self.blocking_ops += self.plan.nodes[step].kernel.blocks
+        task = self.ops[step] = self.loop.create_task(self.plan.calls[step](self.operands(step)))
         task.add_done_callback(functools.partial(self.on_op_done, step, time.monotonic()))
 
-    def on_op_done(self, step: Step, start: float, task: asyncio.Task[Any]) -> None:
-        del self.ops[step.index]
-        self.blocking_ops -= step.node.kernel.blocks
+    def on_op_done(self, step: int, start: float, task: asyncio.Task[Any]) -> None:
+        del self.ops[step]
+        self.blocking_ops -= self.plan.nodes[step].kernel.blocks
         self.trace(step, start, "task")
         error = asyncio.CancelledError() if task.cancelled() else task.exception()
         if error is None:
@@ -151,7 +155,7 @@ class Scheduler:
         else:
             self.handle(step, error)
             self.stop_later_steps()
-        self.alarm.set()
+        self.wake()
 
     async def employ_thread(self) -> None:
         slots = self.runtime.state_of(Scheduler, lambda runtime: Slots(runtime.inter_op_threads))
@@ -161,19 +165,19 @@ class Scheduler:
         finally:
             slots.release()
 
-    def on_worker_done(self, worker: asyncio.Task[None]) -> None:
+    def on_worker_done(self, worker: asyncio.Future[None]) -> None:
         self.workers.remove(worker)
         if (worker.cancelled() or worker.exception()) and self.failed_at >= 0:
             error = FailedPreconditionError(f"the Runtime closed while {self.plan.name} ran")
             error.__cause__ = None if worker.cancelled() else worker.exception()
             self.fail(-1, error)
-        self.alarm.set()
+        self.wake()
 
     def stop_later_steps(self) -> None:
         if self.failed_at < self.stopped_after:
             previous, self.stopped_after = self.stopped_after, self.failed_at
-            for index, task in self.ops.items():
-                if self.stopped_after < index <= previous:  # a second cancel would cut its clean-up
+            for step, task in self.ops.items():
+                if self.stopped_after < step <= previous:  # a second cancel would cut its clean-up
                     task.cancel()
 
     # On a pool thread
@@ -186,11 +190,11 @@ class Scheduler:
                 if not stack:
                     return
                 step = stack.pop()
-                token = self.tokens[step.index] = CancelToken(parent)
+                token = self.tokens[step] = CancelToken(parent)
                 loop_has_work = self.coroutines or self.blocking or self.missing_workers() > 0
             if loop_has_work or self.failed_at < self.stopped_after:
                 with contextlib.suppress(RuntimeError):  # the loop has closed
-                    self.loop.call_soon_threadsafe(self.alarm.set)
+                    self.loop.call_soon_threadsafe(self.wake)
             token.run(self.run_kernel, step, "thread")
 
     # On either
@@ -200,103 +204,109 @@ class Scheduler:
         steps, shares = len(self.tokens) + len(self.heavy), math.ceil(self.load / WORTH_SHARING)
         return min(steps, shares, self.runtime.inter_op_threads) - len(self.workers)
 
-    def run_kernel(self, step: Step, device: str) -> None:
-        if step.index in self.skipped:
+    def operands(self, step: int) -> list[Any]:
+        return [self.values[source] for source in self.plan.nodes[step].inputs]
+
+    def run_kernel(self, step: int, device: str) -> None:
+        if step in self.skipped:
             return self.finish(step, SKIPPED)
-        start = time.monotonic()
+        start, when_heavy = time.monotonic(), self.plan.nodes[step].kernel.when_heavy
         try:
-            if device == "thread" and step.node.kernel.when_heavy is not None:
-                result = step.node.kernel.when_heavy(*step.gather(self.values))
+            if when_heavy is not None and self.costs[step] > CHEAP:
+                result = when_heavy(*self.operands(step))
             else:
-                result = step.run(self.values)
+                result = self.plan.calls[step](self.operands(step))
         except (Exception, asyncio.CancelledError, SystemExit) as error:
             return self.handle(step, error)
         finally:
             self.trace(step, start, device)
         self.finish(step, result)
 
-    def trace(self, step: Step, start: float, device: str) -> None:
-        name = step.node.kernel.name
+    def trace(self, step: int, start: float, device: str) -> None:
+        plan = self.plan
+        kernel = plan.nodes[step].kernel
         if tracing.detailed:
-            place = {"outline": self.plan.outline, "step": step.number}
-            tracing.emit("node", name, start, function=self.plan.name, device=device, **place)
-        if self.runtime.log_placement and not step.is_async:  # an op says where it runs itself
+            place = {"outline": plan.outline, "step": bisect.bisect_left(plan.steps, step)}
+            tracing.emit("node", kernel.name, start, function=plan.name, device=device, **place)
+        if self.runtime.log_placement and not kernel.is_async:  # an op says where it runs itself
             reason = "is cheap" if device == "loop" else "is not cheap, or follows one that is not"
-            self.runtime.report_placement(f"{name} in {self.plan.name}", device, reason)
+            self.runtime.report_placement(f"{kernel.name} in {plan.name}", device, reason)
 
-    def finish(self, step: Step, result: Any) -> None:
+    def finish(self, step: int, result: Any) -> None:
         with self.lock:
-            self.tokens.pop(step.index, None)
-            self.load -= self.costs.pop(step.index, 0)
-            if self.readers[step.index]:
-                self.values[step.index] = result
+            self.tokens.pop(step, None)
+            self.load -= self.costs.pop(step, 0)
+            if self.readers[step]:
+                self.values[step] = result
             for follower in reversed(self.release(step)):
                 self.stack(follower)
 
-    def release(self, step: Step) -> list[Step]:
+    def release(self, step: int) -> list[int]:
         """Free the values that `step` was the last to read, and return the steps now ready."""
-        for source in step.reads:
+        for source in self.plan.reads[step]:
             self.readers[source] -= 1
             if not self.readers[source]:
                 self.values[source] = None
         ready = []
-        for follower in step.next:
-            self.waits[follower.index] -= 1
-            if not self.waits[follower.index]:
+        for follower in self.plan.followers[step]:
+            self.waits[follower] -= 1
+            if not self.waits[follower]:
                 ready.append(follower)
         return ready
 
-    def stack(self, step: Step) -> None:
-        if step.index > self.failed_at:
+    def stack(self, step: int) -> None:
+        if step > self.failed_at:
             return
-        skipped = step.index in self.skipped
-        if step.is_async and not skipped:
-            (self.blocking if step.node.kernel.blocks else self.coroutines).append(step)
+        kernel, skipped = self.plan.nodes[step].kernel, step in self.skipped
+        if kernel.is_async and not skipped:
+            (self.blocking if kernel.blocks else self.coroutines).append(step)
         else:
-            bound = 0 if skipped else step.cost(step.gather(self.values))
-            cost = self.costs[step.index] = int(min(WORTH_SHARING, bound))
+            bound = 0 if skipped else kernel.cost(self.operands(step))
+            cost = self.costs[step] = int(min(WORTH_SHARING, bound))
             self.load += cost
             (self.cheap if cost <= CHEAP else self.heavy).append(step)
 
-    def handle(self, step: Step, raised: BaseException) -> None:
+    def handle(self, step: int, raised: BaseException) -> None:
         """Skip ahead to each `catch` that takes the error, or else fail."""
-        error = step.node.blame(raised)
+        error = self.plan.nodes[step].blame(raised)
         with self.lock:
-            region = self.caught_region(step, error) if step.index in self.plan.catchable else None
-            for index in region or ():
-                self.skipped.setdefault(index, set()).add(type(error))
+            region = self.caught_region(step, error) if step in self.plan.catchable else None
+            for spoilt in region or ():
+                self.skipped.setdefault(spoilt, set()).add(type(error))
         if region:
             self.finish(step, SKIPPED)
         else:
-            self.fail(step.index, error)
+            self.fail(step, error)
 
-    def caught_region(self, failed: Step, error: Exception) -> set[int] | None:
+    def caught_region(self, failed: int, error: Exception) -> set[int] | None:
         """Return the steps that `error` spoils, if every use of them ends in a matching `catch`."""
-        region, pending = {failed.index}, [failed]
+        nodes = self.plan.nodes
+        region, pending = {failed}, [failed]
         while pending:
             step = pending.pop()
-            users = [user for user in step.next if step.index in user.node.inputs]
-            if step.index == self.plan.output or (not users and self.plan.needed[step.index]):
+            users = [user for user in self.plan.followers[step] if step in nodes[user].inputs]
+            # A step that nothing reads is a use in itself, unlike the `_` of `a, _ = value`.
+            if step == self.plan.output or (not users and nodes[step].kernel is not ITEM):
                 return None
             for user in users:
-                kernel, inputs, _ = user.node
-                catches = kernel is CATCH and inputs[2] != step.index
+                kernel, inputs, _ = nodes[user]
+                catches = kernel is CATCH and inputs[2] != step
                 if catches and isinstance(error, self.values[inputs[1]]):
                     continue
-                if user.index not in region and type(error) not in self.skipped.get(user.index, ()):
-                    region.add(user.index)
+                if user not in region and type(error) not in self.skipped.get(user, ()):
+                    region.add(user)
                     pending.append(user)
         return region
 
-    def fail(self, index: int, error: Exception | None) -> None:
+    def fail(self, step: int, error: Exception | None) -> None:
         """Make `error` the outcome, unless an earlier step has failed."""
         with self.lock:
-            self.tokens.pop(index, None)
-            if index > self.failed_at:
+            self.tokens.pop(step, None)
+            if step > self.failed_at:
                 return
-            self.failed_at, self.error = index, error
+            self.failed_at, self.error = step, error
             for stack in self.cheap, self.heavy, self.coroutines, self.blocking:
-                stack[:] = [step for step in stack if step.index < index]
+                stack[:] = [earlier for earlier in stack if earlier < step]
             for running, token in self.tokens.items():
-                if running > index:
+                if running > step:
                     token.cancel()

@@ -1,37 +1,20 @@
 """Facts about a graph's nodes that several passes, or a pass and the executor, must agree on."""
 
+import functools
 from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
 
 from aiorun.config import Effect
-from aiorun.graph.kernel import CATCH, Form, Input
+from aiorun.graph import costs
+from aiorun.graph.kernel import CATCH, Constant, Input, type_of
 from aiorun.graph.program import Node, Program, checked
 
 
 def operands(node: Node, positions: Sequence[int] | None) -> Sequence[int]:
     """Return the inputs of `node` at `positions`, or all of them for None."""
     return node.inputs if positions is None else [node.inputs[at] for at in positions]
-
-
-def needed(program: Program) -> list[bool]:
-    """Mark the nodes that must run: all but NumPy calls whose results nothing uses."""
-    from_op: set[int] = set()  # `reply["id"]` may be there to raise
-    keep = []
-    for index, (kernel, inputs, site) in checked(program.nodes):
-        if kernel.is_async or (kernel.form is Form.ACCESS and inputs[0] in from_op):
-            from_op.add(index)
-        keep.append(
-            index in from_op
-            or kernel.checks
-            or kernel.effect is not Effect.PURE
-            or isinstance(kernel, Input)
-            or bool(site.errstate)
-        )
-    keep[program.output] = True
-    for index in reversed(range(len(keep))):
-        if keep[index]:
-            for source in program.nodes[index].inputs:
-                keep[source] = True
-    return keep
 
 
 def catchable(program: Program) -> set[int]:
@@ -60,3 +43,26 @@ def written(program: Program) -> set[int]:
         if node.kernel.effect is not Effect.PURE:
             roots += operands(node, node.kernel.writes or None)
     return sharing_memory(program, roots)
+
+
+def result_type(node: Node, types: dict[int, Any]) -> Any:
+    """Return what `type_of` will give for the node's result, or None if that is unknown."""
+    kernel = node.kernel
+    if isinstance(kernel, Input):
+        return kernel.type
+    if isinstance(kernel, Constant):
+        return type_of(kernel.value)
+    return kernel.ufunc and _resolve(kernel.ufunc, *[types[i] for i in node.inputs])
+
+
+@functools.lru_cache(maxsize=1024, typed=True)
+def _resolve(ufunc: np.ufunc, *types: Any) -> Any:
+    arrays = [kind for kind in types if isinstance(kind, np.dtype)]
+    scalars = [kind for kind in types if not isinstance(kind, np.dtype)]
+    if not (arrays and set(arrays) <= costs.NUMERIC_DTYPES and set(scalars) <= costs.NUMBERS):
+        return None
+    weak = [k if k is int or k is float or k is complex else np.dtype(k) for k in types]
+    try:
+        return ufunc.resolve_dtypes((*weak, None))[-1]
+    except TypeError:
+        return None

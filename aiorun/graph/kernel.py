@@ -36,7 +36,6 @@ class Kernel:
         blocks: That task takes a blocking thread or a process.
         aliases: The operands whose memory the result may share. None means any.
         writes: The operands that it changes.
-        checks: It may be there only for the error that it raises, so is kept when unused.
         ufunc: A ufunc that does the same to numeric arrays, and so can fill a given buffer.
     """
 
@@ -51,7 +50,6 @@ class Kernel:
     blocks: bool = False
     aliases: tuple[int, ...] | None = None
     writes: tuple[int, ...] = ()
-    checks: bool = False
     ufunc: np.ufunc | None = None
 
 
@@ -83,7 +81,6 @@ CATCH = Kernel(
     name="catch",
     fn=lambda value, types, default: default if value is SKIPPED else value,
     cost=costs.free,
-    checks=True,
 )
 
 ITEM = Kernel(name="item", fn="__getitem__", form=Form.ACCESS, cost=costs.free, aliases=(0,))

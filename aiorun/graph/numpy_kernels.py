@@ -42,6 +42,7 @@ _VIEWS = _names(
     "transpose permute_dims matrix_transpose swapaxes moveaxis squeeze expand_dims broadcast_to "
     "flip fliplr flipud diagonal view item shape ndim size"
 )
+_READ_ONLY_VIEWS = _names("diagonal diag broadcast_to")
 _SPLITS = _names("split array_split hsplit vsplit unstack")
 _WRITING_FUNCTIONS = _names("copyto put putmask place put_along_axis fill_diagonal")
 _WRITING_METHODS = _names("sort partition fill put setfield")
@@ -154,8 +155,8 @@ def function_kernel(fn: Callable[..., Any] | str, count: int, keywords: tuple[st
     is_method = isinstance(fn, str)
     name = fn if isinstance(fn, str) else fn.__name__
     kernel = Kernel(name=name, fn=fn, keywords=keywords, **_traits(name, count, keywords))
-    if "linalg" in getattr(fn, "__module__", "") and name != "norm":
-        kernel = dataclasses.replace(kernel, checks=True)
+    if name in _READ_ONLY_VIEWS:
+        kernel = dataclasses.replace(kernel, fn=functools.partial(_read_only_view, fn))
     option = _WRITING_OPTIONS.get(name)
     if (
         name in (_WRITING_METHODS if is_method else _WRITING_FUNCTIONS)
@@ -165,6 +166,14 @@ def function_kernel(fn: Callable[..., Any] | str, count: int, keywords: tuple[st
         return _writing(kernel, count, 0)
     out = _position(fn, "out")
     return _writing(kernel, count, out if count > out else None)
+
+
+def _read_only_view(fn: Callable[..., Any] | str, /, *args: Any, **kwargs: Any) -> Any:
+    """Hide the view's base, or it would pass for one that is read-only just while borrowed."""
+    view = getattr(args[0], fn)(*args[1:], **kwargs) if isinstance(fn, str) else fn(*args, **kwargs)
+    if not isinstance(view, np.ndarray) or view.flags.writeable or view.dtype.kind == "T":
+        return view  # `as_strided` takes no variable-width strings
+    return np.lib.stride_tricks.as_strided(view, subok=True, writeable=False)
 
 
 def _traits(name: str, count: int, keywords: tuple[str, ...]) -> dict[str, Any]:

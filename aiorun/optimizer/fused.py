@@ -38,7 +38,6 @@ def fused_kernel(
         when_heavy=fused.run_heavy,
         cost=fused.cost,
         aliases=None if has_views else (),
-        checks=bool(nodes[0].site.errstate),
     )
 
 

@@ -109,6 +109,10 @@ async def test_effects_keep_their_order():
         lambda x: aiorun.op(int, pure=True)("x"),
         lambda x: np.linalg.cholesky(-x),
         lambda x: echo({})["missing"],
+        lambda x: np.exp(x + np.ones(3)),
+        lambda x: x[5],
+        lambda x: x.reshape(3),
+        lambda x: -(x > 0),
     ],
 )
 async def test_nothing_is_charged_after_a_check_whose_result_is_unused(check):
@@ -121,9 +125,10 @@ async def test_nothing_is_charged_after_a_check_whose_result_is_unused(check):
         check(x)
         charge("after")
 
-    with pytest.raises((ValueError, KeyError)):
-        await body(np.eye(2))
-    assert charged == ["before"]
+    for run in body, body.trace(np.eye(2)):
+        with pytest.raises((ValueError, LookupError, TypeError)):
+            await run(np.eye(2))
+    assert charged == ["before", "before"]
 
 
 async def test_reads_and_writes_of_one_object_keep_their_order():
@@ -260,8 +265,18 @@ async def test_a_failure_that_something_uncaught_needs_is_not_caught():
         reply = fail(KeyError())
         return reply.catch(KeyError, 0), echo(reply)
 
+    @aiorun.function
+    def first_row(x, unused):
+        row, _ = total = x + np.ones((2, 2))
+        unused(total)
+        return row.catch(ValueError, 0)
+
     with pytest.raises(KeyError):
         await body()
+    assert await first_row(np.ones(3), id) == 0
+    for unused in np.negative, np.positive, np.sort:
+        with pytest.raises(ValueError, match="broadcast"):
+            await first_row(np.ones(3), unused)
     with pytest.raises(TypeError, match="exception classes"):
         await aiorun.function(lambda: echo(1).catch(0, KeyError))()
 

@@ -98,6 +98,8 @@ BODIES = [
     lambda x: ([row.max() for row in x * 2], len(x[1:]), sum(np.split(x, 4)), round(x.sum(), 2)),
     lambda x: (np.apply_along_axis(sorted, 0, x), np.frompyfunc(abs, 1, 1)(x), hasattr(x, "json")),
     lambda x: (x, np.broadcast_to(x[0], (2, 4)), x.sum().item(), None, "text"),
+    lambda x: (np.diagonal(x), x.diagonal(1)[1:], np.diag(x), np.linalg.diagonal(x), np.diag(x[0])),
+    lambda x: (np.broadcast_to(x, (1, 4, 4))[0], np.lib.stride_tricks.sliding_window_view(x, 2, 0)),
     unpacks,
     writes,
     updates_a_scalar,

@@ -115,9 +115,9 @@ def make_body(program, log, as_graph):
                 result = ops[step](a)
             else:
                 result = step(a, b, scalar)
-            unused = unused - {i} | {len(values)}  # every step counts, so none is pruned
+            unused = unused - {i} | {len(values)}
             values.append(result)
-        return [values[k] for k in sorted(unused)]
+        return [values[k] for k in sorted(unused)[-3:]]  # the rest must still raise and warn
 
     return body
 

@@ -37,13 +37,12 @@ def impure(x):
     return 1
 
 
-async def test_pruning_drops_unused_numpy_but_no_op():
+async def test_pruning_drops_only_the_unused_steps_that_cannot_fail():
     def body(x):
-        np.sort(np.exp(x))[0]
-        pure(x + 1)
+        abs(-x), -np.sort(x), pure(x + 1)
         return -x
 
-    assert await steps(body, ["pruning"], EDGES) == "add pure negative"
+    assert await steps(body, ["pruning"], EDGES) == "sort negative add pure negative"
 
 
 @pytest.mark.parametrize(

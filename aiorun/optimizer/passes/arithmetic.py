@@ -4,7 +4,6 @@ So `x * 0`, `x - x`, `1 / (1 / x)` and a float's `x + 0` stay, and nothing is re
 infinity, -0.0 or rounding would tell the difference.
 """
 
-import functools
 import math
 from collections import Counter
 from typing import Any
@@ -12,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from aiorun.graph import costs
-from aiorun.graph.analysis import written
-from aiorun.graph.kernel import Constant, Form, Input, type_of
+from aiorun.graph.analysis import result_type, written
+from aiorun.graph.kernel import Constant, Form
 from aiorun.graph.program import Builder, Node, Program
 
 # These round correctly. Others may pick an algorithm, and so a last bit, by an operand's strides.
@@ -32,8 +31,10 @@ def simplify_arithmetic(program: Program) -> Program:
     steady: set[int] = set()  # never changed in place
 
     def rule(builder: Builder, index: int, node: Node) -> int | None:
-        kind = _result_type(node, types)
-        chain = isinstance(kind, np.dtype) and _undone(node, kind, builder.nodes, types)
+        kind = result_type(node, types)
+        # An unused step is left to pruning, which knows whether a `catch` could tell.
+        replaceable = uses[index] and isinstance(kind, np.dtype)
+        chain = replaceable and _undone(node, kind, builder.nodes, types)
         if chain and (
             used_once.issuperset(chain) or (index not in needs_own_array and chain[-1] in steady)
         ):
@@ -59,7 +60,7 @@ def cast_scalars(program: Program) -> Program:
     cast: dict[tuple[int, Any], int] = {}
 
     def rule(builder: Builder, index: int, node: Node) -> int | None:
-        dtype, inputs = _result_type(node, types), list(node.inputs)
+        dtype, inputs = result_type(node, types), list(node.inputs)
         if node.kernel.ufunc in _EXACT and isinstance(dtype, np.dtype) and dtype.char in "fd":
             for position, source in enumerate(inputs):
                 constant = builder.nodes[source].kernel
@@ -113,26 +114,3 @@ def _is_neutral(ufunc: np.ufunc, constant: Constant, dtype: Any) -> bool:
         return False
     # -0.0 + 0.0 is 0.0, so the zero that changes no float is -0.0.
     return dtype.kind != "f" or (math.copysign(1, value) < 0) == (ufunc is np.add)
-
-
-def _result_type(node: Node, types: dict[int, Any]) -> Any:
-    """Return what `type_of` will give for the node's result, or None if that is unknown."""
-    kernel = node.kernel
-    if isinstance(kernel, Input):
-        return kernel.type
-    if isinstance(kernel, Constant):
-        return type_of(kernel.value)
-    return kernel.ufunc and _resolve(kernel.ufunc, *[types[i] for i in node.inputs])
-
-
-@functools.lru_cache(maxsize=1024, typed=True)
-def _resolve(ufunc: np.ufunc, *types: Any) -> Any:
-    arrays = [kind for kind in types if isinstance(kind, np.dtype)]
-    scalars = [kind for kind in types if not isinstance(kind, np.dtype)]
-    if not (arrays and set(arrays) <= costs.NUMERIC_DTYPES and set(scalars) <= costs.NUMBERS):
-        return None
-    weak = [k if k is int or k is float or k is complex else np.dtype(k) for k in types]
-    try:
-        return ufunc.resolve_dtypes((*weak, None))[-1]
-    except TypeError:
-        return None
