@@ -49,7 +49,7 @@ def infer(kernel: Kernel, args: Sequence[Any]) -> Any:
             if any(type(arg) is np.ndarray for arg in args[1:]) or type(args[0]) in costs.SCALARS:
                 return UNKNOWN
             return _hollow_out(apply(kernel, args))
-        if kernel.form in (Form.ELEMENTWISE, Form.SHAPED):
+        if kernel.form in (Form.ELEMENTWISE, Form.SHAPED, Form.REDUCTION):
             # The body asks the same on every call. Floats vary, but only their type matters.
             return _in_miniature(kernel, *map(_describe, args))
     except Exception:

@@ -17,6 +17,12 @@ def operands(node: Node, positions: Sequence[int] | None) -> Sequence[int]:
     return node.inputs if positions is None else [node.inputs[at] for at in positions]
 
 
+def reduction_options(node: Node) -> dict[str, int]:
+    """Return the inputs that are a reduction's `axis` and, if it is given, its `keepdims`."""
+    names = ("axis", *node.kernel.keywords)
+    return dict(zip(reversed(names), reversed(node.inputs[1:]), strict=False))
+
+
 def catchable(program: Program) -> set[int]:
     """Return the nodes whose failure a `catch` might handle."""
     found = {node.inputs[0] for node in program.nodes if node.kernel is CATCH}
@@ -52,7 +58,9 @@ def result_type(node: Node, types: dict[int, Any]) -> Any:
         return kernel.type
     if isinstance(kernel, Constant):
         return type_of(kernel.value)
-    return kernel.ufunc and _resolve(kernel.ufunc, *[types[i] for i in node.inputs])
+    if kernel.ufunc is None or kernel.writes:
+        return None
+    return _resolve(kernel.ufunc, *[types[i] for i in node.inputs])
 
 
 @functools.lru_cache(maxsize=1024, typed=True)

@@ -16,7 +16,8 @@ class Form(enum.Enum):
 
     SOURCE = enum.auto()  # it has none: an input or a constant
     ELEMENTWISE = enum.auto()  # each element depends on the matching elements alone
-    SHAPED = enum.auto()  # each of its dimensions is 1 or one of theirs, as for `sum` or `matmul`
+    SHAPED = enum.auto()  # each of its dimensions is 1 or one of theirs, as for `matmul`
+    REDUCTION = enum.auto()  # it is shaped, and combines the first along an axis, as `sum` does
     VIEW = enum.auto()  # it rearranges the first, as `transpose` does
     ACCESS = enum.auto()  # it is an item or an attribute of the first
     UPDATE = enum.auto()  # it is the first, changed in place

@@ -27,10 +27,8 @@ _QUICK_UFUNCS = _names(
     "less_equal greater greater_equal equal not_equal logical_and logical_or logical_not "
     "bitwise_and bitwise_or bitwise_xor invert isnan isfinite where clip astype"
 )
-_REDUCTIONS = _names(
-    "sum prod mean std var min max amin amax argmin argmax any all count_nonzero nansum nanmean "
-    "nanmin nanmax ptp norm copy"
-)
+_REDUCTIONS = _names("sum prod mean std var min max amin amax argmin argmax any all ptp norm")
+_LIKE_REDUCTIONS = _names("count_nonzero nansum nanmean nanmin nanmax copy")
 _COPIES = _names(
     "cumsum cumprod concatenate concat stack hstack vstack dstack column_stack append flatten "
     "nonzero flatnonzero argwhere roll trace"
@@ -93,28 +91,28 @@ SETITEM = Kernel(
 
 
 def element_cost(name: str) -> float:
-    """Return the most nanoseconds that the element-wise kernel `name` takes for each element."""
-    return 2.0 if name in _QUICK_UFUNCS else 20.0
+    """Return the most nanoseconds for each element of a kernel that can fuse."""
+    name = name.removesuffix("_in_place")
+    return 2.0 if name in _QUICK_UFUNCS else 5.0 if name in _REDUCTIONS else 20.0
 
 
 @functools.cache
 def operator_kernel(name: str, ufunc: np.ufunc, in_place: bool = False) -> Kernel:
     """Return the kernel of a Python operator, which works on whatever an op returns too."""
     kernel = ufunc_kernel(ufunc, "__call__", ufunc.nin, ())
-    if in_place:
-        return dataclasses.replace(
-            kernel,
-            name=f"{kernel.name}_in_place",
-            fn=getattr(operator, f"__i{name}__"),
-            form=Form.UPDATE,
-            effect=Effect.CONCURRENT,
-            aliases=(0,),
-            writes=(0,),
-            ufunc=None,
-        )
-    # `x ** y` picks another ufunc for some exponents, so no one ufunc can stand in for it.
-    same = None if name == "pow" else kernel.ufunc
-    return dataclasses.replace(kernel, fn=getattr(operator, f"__{name}__"), ufunc=same)
+    if name == "pow":  # it picks another ufunc for some exponents, so no one can stand in for it
+        kernel = dataclasses.replace(kernel, ufunc=None)
+    if not in_place:
+        return dataclasses.replace(kernel, fn=getattr(operator, f"__{name}__"))
+    return dataclasses.replace(
+        kernel,
+        name=f"{kernel.name}_in_place",
+        fn=getattr(operator, f"__i{name}__"),
+        form=Form.UPDATE,
+        effect=Effect.CONCURRENT,
+        aliases=(0,),
+        writes=(0,),
+    )
 
 
 @functools.lru_cache(maxsize=1024)
@@ -181,7 +179,11 @@ def _traits(name: str, count: int, keywords: tuple[str, ...]) -> dict[str, Any]:
     if plain and (name == "clip" or (name, count) in (("where", 3), ("astype", 2))):
         cost = costs.elementwise(element_cost(name))
         return {"form": Form.ELEMENTWISE, "cost": cost, "aliases": ()}
-    if name in _REDUCTIONS or (name in _FILLS and count <= 2 and "shape" not in keywords):
+    given = ("ord" if name == "norm" else "axis",) * (count - 1) + keywords
+    if name in _REDUCTIONS and sorted(given) in (["axis"], ["axis", "keepdims"]):
+        return {"form": Form.REDUCTION, "cost": costs.linear(element_cost(name)), "aliases": ()}
+    fills = name in _FILLS and count <= 2 and "shape" not in keywords
+    if fills or name in _REDUCTIONS or name in _LIKE_REDUCTIONS:
         return {"form": Form.SHAPED, "cost": costs.linear(5), "aliases": ()}
     if name in ("dot", "inner"):
         return {"form": Form.SHAPED, "cost": costs.product, "aliases": ()}

@@ -1,4 +1,4 @@
-"""The kernel that a run of element-wise nodes becomes.
+"""The kernel that a run of element-wise nodes and reductions becomes.
 
 Step by step, it is the code as written. Large arrays are walked in blocks instead, but only while
 nothing goes wrong: at the first floating-point flag or error the steps start again on whole arrays,
@@ -6,6 +6,8 @@ so that every warning and error is NumPy's own.
 """
 
 import contextlib
+import copy
+import dataclasses
 import math
 import operator
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,11 +16,18 @@ from typing import Any
 import numpy as np
 
 from aiorun.graph import costs
-from aiorun.graph.kernel import Kernel
+from aiorun.graph.analysis import reduction_options
+from aiorun.graph.kernel import Form, Kernel
 from aiorun.graph.numpy_kernels import GETITEM, element_cost
 from aiorun.graph.program import Node
 from aiorun.graph.site import Step, apply, gatherer
 from aiorun.optimizer.blocks import SMALLEST_BLOCKED, run_in_blocks
+from aiorun.optimizer.stages import stages
+
+# Setting blocks up takes some 150 µs. That is repaid by much work, or by not making temporaries
+# that are larger than the cache, and that the allocator would hand back to the system each time.
+_MUCH_WORK = 2 * costs.WORTH_SHARING
+_LARGE_TEMPORARY = 1_500_000  # bytes
 
 
 def fused_kernel(
@@ -39,6 +48,15 @@ def fused_kernel(
         cost=fused.cost,
         aliases=None if has_views else (),
     )
+
+
+def _out_of_place(node: Node) -> Node:
+    """Stages reorder the steps, so there `a += b` must leave `a` for those that came before it."""
+    if node.kernel.form is not Form.UPDATE:
+        return node
+    update: Any = node.kernel.fn
+    kernel = dataclasses.replace(node.kernel, fn=lambda a, b: update(copy.copy(a), b))
+    return node._replace(kernel=kernel)
 
 
 class _Temporaries(list[Any]):
@@ -69,11 +87,15 @@ class _Fused:
         numbered = dict(enumerate(nodes, len(is_scalar)))
         # Slices of the operands ride along, or each one in a stencil would end a run.
         self.views = {i: node for i, node in numbered.items() if node.kernel is GETITEM}
-        self.arithmetic = {i: node for i, node in numbered.items() if i not in self.views}
+        self.arithmetic = {i: _out_of_place(n) for i, n in numbered.items() if i not in self.views}
         self.results = results
+        self.errstate = nodes[0].site.errstate
         read = {i for node in self.arithmetic.values() for i in node.inputs}
         sized = [i for i in read if i in self.views or (i < len(is_scalar) and not is_scalar[i])]
         self.get_arrays = gatherer(sized)
+        reductions = {i: n for i, n in numbered.items() if n.kernel.form is Form.REDUCTION}
+        self.reduces = bool(reductions)
+        self.keepdims = [reduction_options(reductions[i])["keepdims"] for i in read & {*reductions}]
         self.fixed_cost = costs.CALL * len(nodes)
         self.element_cost = sum(element_cost(n.kernel.name) for n in self.arithmetic.values())
 
@@ -100,11 +122,15 @@ class _Fused:
     def size(self, args: Sequence[Any]) -> float:
         """Bound the size of each step's result."""
         try:
-            return costs.broadcast_size(
+            size = costs.broadcast_size(
                 self.get_arrays(self.with_views(args) if self.views else args)
             )
         except Exception:
             return costs.UNKNOWN
+        # Reducing (0, n) gives n elements, and reducing (n, 1) gives what broadcasts to (n, n).
+        if self.reduces and not (size and all(args[i] for i in self.keepdims)):
+            return costs.UNKNOWN
+        return size
 
     def with_views(self, args: Sequence[Any]) -> list[Any]:
         values: list[Any] = [*args, *[None] * len(self.steps)]
@@ -130,42 +156,34 @@ class _Fused:
         return self.get_results(values)
 
     def run_heavy(self, *args: Any) -> Any:
-        if costs.WORTH_SHARING <= self.cost(args) < costs.UNKNOWN:
+        if self.suits_blocks(args):
             with contextlib.suppress(Exception):
-                return self.run_by_shape(args)
+                return self.run_in_stages(args)
         return self.run(*args, frugally=True)
 
-    def run_by_shape(self, args: Sequence[Any]) -> Any:
-        """Run the steps of each shape together, smallest first, as broadcasting only enlarges."""
-        values = self.with_views(args)
-        shapes = [value.shape if type(value) is np.ndarray else () for value in values]
-        stages: dict[tuple[int, ...], dict[int, Node]] = {}
-        for index, node in self.arithmetic.items():
-            distinct = {shapes[i] for i in node.inputs} - {()}
-            shape = distinct.pop() if len(distinct) == 1 else np.broadcast_shapes(*distinct)
-            if 0 in shape:
-                raise NotImplementedError("broadcasting shrinks this step to nothing")
-            shapes[index] = shape
-            stages.setdefault(shape, {})[index] = node
-        sizes = {shape: math.prod(shape) for shape in stages}
-        work = sum(
-            sizes[shapes[i]] * element_cost(n.kernel.name) for i, n in self.arithmetic.items()
-        )
-        if work < costs.WORTH_SHARING or max(sizes.values()) < SMALLEST_BLOCKED:
-            raise NotImplementedError("the costly steps are on small operands")
-        kept = set(self.results)
-        for index, node in self.arithmetic.items():
-            kept.update(i for i in node.inputs if shapes[i] != shapes[index])
+    def suits_blocks(self, args: Sequence[Any]) -> bool:
+        size = self.size(args)
+        if not SMALLEST_BLOCKED <= size < costs.UNKNOWN:
+            return False
+        width = max((arg.itemsize for arg in args if type(arg) is np.ndarray), default=0)
+        spares_memory = len(self.arithmetic) > 1 and size * width >= _LARGE_TEMPORARY
+        return spares_memory or size * self.element_cost >= _MUCH_WORK
 
-        modes = np.geterr() | dict(node.site.errstate)
+    def run_in_stages(self, args: Sequence[Any]) -> Any:
+        values, left = self.with_views(args), dict(self.arithmetic)
+        modes = np.geterr() | dict(self.errstate)
         traps: Any = {
             flag: "ignore" if modes[flag] == "ignore" else "raise" for flag in np.geterr()
         }
         with np.errstate(**traps):
-            for shape in sorted(stages, key=lambda shape: (sizes[shape], len(shape))):
-                if sizes[shape] >= SMALLEST_BLOCKED:
-                    run_in_blocks(stages[shape], shape, values, kept)
+            for stage in stages(self.arithmetic, values):
+                left = {index: node for index, node in left.items() if index not in stage.steps}
+                kept = {*self.results, *(i for node in left.values() for i in node.inputs)}
+                if math.prod(stage.shape) >= SMALLEST_BLOCKED:
+                    run_in_blocks(stage, values, kept)
                 else:
-                    for index, node in stages[shape].items():
+                    for index, node in stage.steps.items():
                         values[index] = apply(node.kernel, [values[i] for i in node.inputs])
+                for index in self.arithmetic.keys() - kept:
+                    values[index] = None
         return operator.itemgetter(*self.results)(values)

@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 
 import aiorun
 from aiorun.functions import executor, scheduler
-from aiorun.graph import costs
 from aiorun.optimizer import blocks, fused
 
 DTYPES = ["float64", "float32", "float32", "float16", "int64", "int8", "uint8", "bool", "complex64"]
@@ -31,6 +30,12 @@ def in_place(a, b):
     before = a * 1
     a += b
     return a - before
+
+
+def normalized(a, keepdims):
+    a = np.exp(a)
+    a /= a.sum(axis=-1, keepdims=bool(keepdims))
+    return a
 
 
 def masked_store(a, b):
@@ -63,6 +68,12 @@ STEPS = [
     lambda a, b, c: a[..., ::-1] * b,
     lambda a, b, c: a[1:] - a[:-1],
     lambda a, b, c: a.max(axis=-1, keepdims=True),
+    lambda a, b, c: (a - a.mean(-1, keepdims=True)) / np.sqrt(b.var(axis=-1, keepdims=True) + c),
+    lambda a, b, c: b * a.sum(keepdims=True, axis=0),
+    lambda a, b, c: np.sum((a - b) ** 2, 1),
+    lambda a, b, c: (a * b).argmax(axis=-1),
+    lambda a, b, c: normalized(a, c),
+    lambda a, b, c: operator.imul(a + a, b),
     lambda a, b, c: with_errstate(a, b, "ignore"),
     lambda a, b, c: with_errstate(a, b, "raise"),
     lambda a, b, c: in_place(a, b),
@@ -154,7 +165,8 @@ def test_optimized_equals_unoptimized_equals_numpy(in_blocks, monkeypatch):
             monkeypatch.setattr(module, "CHEAP", 0)
         for module in fused, blocks:
             monkeypatch.setattr(module, "SMALLEST_BLOCKED", 16)
-        monkeypatch.setattr(costs, "WORTH_SHARING", 0)
+        monkeypatch.setattr(fused, "_MUCH_WORK", 0)
+        monkeypatch.setattr(blocks, "_BLOCK_BYTES", 200)
     optimizing = aiorun.Runtime(optimizer=aiorun.OptimizerConfig(fail_on_error=True))
     plain = aiorun.Runtime(optimizer=aiorun.OptimizerConfig(passes=()))
 

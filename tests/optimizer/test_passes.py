@@ -1,5 +1,6 @@
 """What each pass rewrites, and what it must leave alone."""
 
+import operator
 import threading
 import tracemalloc
 
@@ -9,6 +10,7 @@ import pytest
 import aiorun
 from aiorun import OptimizerConfig
 from aiorun.optimizer import blocks
+from benchmarks import programs
 
 pytestmark = pytest.mark.usefixtures("shared_runtime")
 
@@ -143,6 +145,8 @@ async def test_implied_dependencies_go():
         (lambda x: ((y := x + 1), y * 2), "fused[add multiply] item item tuple"),
         (lambda x: (x + 1, x * 2), "fused[add] fused[multiply] tuple"),
         (lambda x: np.exp(x - x.max()), "max fused[subtract exp]"),
+        (lambda x: np.exp(x - x.max(0, keepdims=True)).sum(0), "fused[max subtract exp sum]"),
+        (lambda x: operator.iadd(x * 2, 1), "fused[multiply add_in_place]"),
         (lambda x: (pure(1), x * 2)[1] + 1, "pure fused[multiply add]"),
         (lambda x: pure(1) + x * 2, "pure fused[multiply] fused[add]"),  # so that they overlap
     ],
@@ -167,6 +171,41 @@ async def test_blocks_give_numpys_bits_and_layout(layout, shape):
     for got, expected in zip(await aiorun.function(mixed)(*args), mixed(*args), strict=True):
         np.testing.assert_array_equal(got, expected, strict=True)
         assert got.flags.f_contiguous == expected.flags.f_contiguous
+
+
+@pytest.mark.parametrize("axis", [0, 1, -1])
+@pytest.mark.parametrize("layout", [np.array, np.asfortranarray])
+async def test_reductions_among_blocks_give_numpys_results(layout, axis):
+    def body(x):
+        e = np.exp(x - x.max(axis=axis, keepdims=True))
+        e /= (total := e.sum(axis=axis, keepdims=True) + 1)
+        return e, total * total.swapaxes(0, 1)[:1, :1], (e**2).argmax(axis)
+
+    x = layout(np.random.default_rng(0).standard_normal((3, 401, 301)))
+    for got, expected in zip(await aiorun.function(body)(x), body(x), strict=True):
+        np.testing.assert_array_equal(got, expected, strict=True)
+
+
+async def test_an_update_is_not_seen_by_the_steps_before_it():
+    def body(x, row):
+        shift = row * 2
+        y = (x - shift) * x
+        shift += 1
+        return y + shift
+
+    args = np.ones((500, 500)), np.ones(500)
+    np.testing.assert_array_equal(await aiorun.function(body)(*args), body(*args))
+
+
+async def test_a_softmax_needs_no_array_but_its_result():
+    function, x = aiorun.function(programs.softmax), np.ones((2000, 1000))
+    await function(x[:1])
+    tracemalloc.start()
+    try:
+        await function(x)
+        assert tracemalloc.get_traced_memory()[1] < 1.2 * x.nbytes
+    finally:
+        tracemalloc.stop()
 
 
 @pytest.mark.parametrize("threads", [1, 2])

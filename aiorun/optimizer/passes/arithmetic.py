@@ -22,7 +22,11 @@ _EXACT = {np.add, np.subtract, np.multiply, np.divide, np.negative, np.absolute,
 def simplify_arithmetic(program: Program) -> Program:
     uses = Counter([program.output, *(i for node in program.nodes for i in node.inputs)])
     needs_own_array = {program.output}.union(
-        *(node.inputs for node in program.nodes if node.kernel.ufunc not in _EXACT)
+        *(
+            node.inputs
+            for node in program.nodes
+            if node.kernel.ufunc not in _EXACT or node.kernel.writes
+        )
     )
     changed_later = written(program)
     # These three go by the new numbers.

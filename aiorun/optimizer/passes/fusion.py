@@ -1,4 +1,4 @@
-"""Fuses runs of element-wise nodes.
+"""Fuses runs of element-wise nodes, with the slices, reductions and updates among them.
 
 Only neighbours fuse, so nothing moves past anything else, and errors keep their order.
 """
@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from aiorun.graph import costs
-from aiorun.graph.analysis import catchable
+from aiorun.graph.analysis import catchable, reduction_options
 from aiorun.graph.kernel import ITEM, Constant, Form, Input, Kernel
 from aiorun.graph.numpy_kernels import GETITEM
 from aiorun.graph.program import DROPPED, Builder, Node, Program, checked
@@ -22,12 +22,12 @@ _MOST_OPS_TRACKED = 16
 
 def fuse(program: Program) -> Program:
     nodes = program.nodes
-    groups = {group[-1]: group for run in _runs(program) for group in _groups(run, nodes)}
+    last_use = {source: index for index, node in checked(nodes) for source in node.inputs}
+    last_use[program.output] = len(nodes)
+    groups = {group[-1]: group for run in _runs(program, last_use) for group in _groups(run, nodes)}
     if not groups:
         return program
     fused = {member for group in groups.values() for member in group}
-    last_use = {source: index for index, node in checked(nodes) for source in node.inputs}
-    last_use[program.output] = len(nodes)
     make = functools.cache(fused_kernel)  # a loop in the body repeats its groups
     builder, numbers = Builder(), [DROPPED] * len(nodes)
     for index, node in checked(nodes):
@@ -58,35 +58,57 @@ def _fuse(
     return Node(kernel, tuple(operands))
 
 
-def _runs(program: Program) -> Iterator[list[int]]:
+def _runs(program: Program, last_use: dict[int, int]) -> Iterator[list[int]]:
     """Yield stretches of neighbours that wait for the same ops, under the same `np.errstate`."""
     nodes, caught = program.nodes, catchable(program)
-    ops: list[frozenset[int]] = []
-    run: list[int] = []
-    computed: set[int] = set()  # the run's element-wise members
+    ops: list[tuple[int, ...]] = []
+    run: dict[int, Kernel] = {}
+
+    def can_join(index: int, node: Node) -> bool:
+        first = next(iter(run))
+        if node.kernel is GETITEM and run.get(node.inputs[0], GETITEM) is not GETITEM:
+            return False  # the run takes its slices before it computes anything
+        return (
+            len(run) < _LONGEST
+            and ops[index] == ops[first]
+            and node.site.errstate == nodes[first].site.errstate
+            and not any(_drops_an_axis(run[i]) for i in node.inputs if i in run)
+        )
+
     for index, node in checked(nodes):
-        upstream = frozenset[int]().union(*[ops[i] for i in node.inputs])
+        upstream = {op for i in node.inputs for op in ops[i]}
         stands_for_them = node.kernel.is_async or len(upstream) > _MOST_OPS_TRACKED
-        ops.append(frozenset([index]) if stands_for_them else upstream)
+        ops.append((index,) if stands_for_them else tuple(sorted(upstream)))
         if node.kernel.form is Form.SOURCE:
             continue
-        fits = index not in caught and (
-            node.kernel.form is Form.ELEMENTWISE
-            or (node.kernel is GETITEM and _class_of(nodes[node.inputs[1]].kernel) in _INDICES)
-        )
-        if run and not (
-            fits
-            and ops[index] == ops[run[0]]
-            and node.site.errstate == nodes[run[0]].site.errstate
-            and (node.kernel is not GETITEM or node.inputs[0] not in computed)
-        ):
-            yield run
-            run, computed = [], set()
-        if fits:
-            run.append(index)
-            if node.kernel is not GETITEM:
-                computed.add(index)
-    yield run
+        if run and not can_join(index, node):
+            yield [*run]
+            run = {}
+        if node.kernel.form is Form.UPDATE:  # of an array that nothing else will see
+            target = node.inputs[0]
+            is_own = run.get(target, GETITEM) is not GETITEM and last_use[target] == index
+            fits = is_own and node.kernel.ufunc is not None
+        else:
+            fits = _can_fuse(node, nodes)
+        if fits and index not in caught:
+            run[index] = node.kernel
+        elif run:
+            yield [*run]
+            run = {}
+    yield [*run]
+
+
+def _can_fuse(node: Node, nodes: Sequence[Node]) -> bool:
+    if node.kernel is GETITEM:
+        return _class_of(nodes[node.inputs[1]].kernel) in (int, slice, tuple)
+    if node.kernel.form is Form.REDUCTION:
+        options = reduction_options(node).values()
+        return all(_class_of(nodes[index].kernel) in (int, bool) for index in options)
+    return node.kernel.form is Form.ELEMENTWISE
+
+
+def _drops_an_axis(kernel: Kernel) -> bool:
+    return kernel.form is Form.REDUCTION and "keepdims" not in kernel.keywords
 
 
 def _groups(run: list[int], nodes: Sequence[Node]) -> Iterator[list[int]]:
@@ -96,13 +118,10 @@ def _groups(run: list[int], nodes: Sequence[Node]) -> Iterator[list[int]]:
     for member in run:
         group.append(member)
         reach = max(reach, last_use.get(member, -1))
-        if reach <= member or len(group) == _LONGEST:
+        if reach <= member:
             if any(nodes[index].kernel is not GETITEM for index in group):
                 yield group
             group, reach = [], -1
-
-
-_INDICES = {int, slice, tuple}
 
 
 def _is_scalar(kernel: Kernel) -> bool:
