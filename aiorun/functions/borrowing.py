@@ -5,14 +5,15 @@ import threading
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
+from numpy import ndarray
 
 from aiorun.errors import add_note
 from aiorun.functions.nests import Nest, scan
+from aiorun.graph.costs import SCALARS
 
-Array = np.ndarray[Any, Any]
+Array = ndarray[Any, Any]
 
-_set_writable: Any = np.ndarray.setflags  # several times quicker than assigning to `flags`
+_set_writable: Any = ndarray.setflags  # several times quicker than assigning to `flags`
 _lock = threading.RLock()  # re-entrant, as collecting an abandoned call gives its arrays back
 _borrowers: dict[int, int] = {}  # how many calls hold each array that we made read-only, by id
 
@@ -63,20 +64,25 @@ def explain(error: BaseException) -> None:
 
 def unlock_views(result: Any, borrowed: list[Array], arguments: Any) -> None:
     """Make writable each array in `result` that is read-only for being a view of a borrowed one."""
-    if not borrowed or (type(result) is np.ndarray and result.base is None):
+    if not borrowed or type(result) in SCALARS:
+        return
+    if type(result) is ndarray and result.flags.writeable:
         return
     nest = scan(result)
-    owners = {id(array if array.base is None else array.base) for array in borrowed}
     views = [
         view
         for view in (nest.leaves() if type(nest) is Nest else (result,))
-        if isinstance(view, np.ndarray) and id(view.base) in owners and not view.flags.writeable
+        if isinstance(view, ndarray) and not view.flags.writeable and id(view) not in _borrowers
     ]
-    given = set(map(id, scan(arguments).leaves())) if views else set()  # their owner's choice
+    if not views:
+        return
+    owners = {id(array if array.base is None else array.base) for array in borrowed}
+    given = set(map(id, scan(arguments).leaves()))  # read-only by their owner's choice
     for view in views:
         repeats = any(n > 1 and not step for n, step in zip(view.shape, view.strides, strict=True))
         with _lock, contextlib.suppress(ValueError):
-            if id(view) not in _borrowers and id(view) not in given and not repeats:
+            is_free = id(view) not in _borrowers and id(view) not in given
+            if id(view.base) in owners and is_free and not repeats:
                 _unlock(view)
 
 

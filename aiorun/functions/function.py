@@ -18,7 +18,7 @@ from aiorun.functions.plan_cache import CacheInfo, PlanCache, Planner
 from aiorun.functions.recorder import Recorder
 from aiorun.functions.recording_state import recorder
 from aiorun.functions.tape import Entry, to_program
-from aiorun.graph.kernel import Constant, Input
+from aiorun.graph.kernel import Constant, Input, type_of
 from aiorun.graph.program import Program, size_with_callees
 from aiorun.runtime import current_runtime
 from aiorun.workers.jobs import is_async
@@ -74,11 +74,11 @@ class Function(Generic[R]):
             output = tape.run(self.fn, args, kwargs)
             if (seconds := time.perf_counter() - start) > _SLOW_BODY:
                 self._warn_of_slow_body(seconds, len(tape.entries))
-            key = tuple(tape.types), tuple(tape.entries), output
+            key = tuple(map(type_of, tape.inputs)), tuple(tape.entries), output
             planner = self._plans.get(key, runtime.optimizer)
             if planner is None:
                 build = functools.partial(_build, self.name, *key)
-                size = len(tape.types) + size_with_callees([entry[0] for entry in tape.entries])
+                size = len(tape.inputs) + size_with_callees([entry[0] for entry in tape.entries])
                 planner = self._plans.put(key, Planner(build, size, runtime.optimizer))
             if planner.plan is not None:
                 result = await execute(planner.plan, tape.inputs)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Coroutine, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
+from numpy import ndarray
 
 from aiorun.config import Effect
 from aiorun.functions import borrowing
@@ -77,7 +77,7 @@ class Graph(Program):
             planner = vars(self)["_planner"] = Planner(build, size, runtime.optimizer)
         try:
             for position, argument in enumerate(inputs):
-                if isinstance(argument, np.ndarray):
+                if isinstance(argument, ndarray):
                     inputs[position] = borrowing.borrow(argument, borrowed)
             if planner.plan is not None:
                 result = await execute(planner.plan, inputs)
@@ -153,16 +153,16 @@ class _Tracer(Recorder):
 
     def declare(self, scanned: Any, name: str) -> tuple[Any, Any]:
         """Return what the body gets for an argument, and what later arguments must match."""
-        if isinstance(scanned, np.ndarray | Lazy):
+        if isinstance(scanned, ndarray | Lazy):
             given = scanned._given if isinstance(scanned, Lazy) else scanned
             reference = self.add_input(given)
             self.parameters[reference] = name
-            if not isinstance(given, np.ndarray):
+            if not isinstance(given, ndarray):
                 self.stand_ins[reference] = UNKNOWN
             return new_value(self, reference), _INPUT
         if type(scanned) is not Nest:
             return scanned, scanned
-        if not scanned.holds((np.ndarray, Lazy)):
+        if not scanned.holds((ndarray, Lazy)):
             return scanned.container, scan(restore(scanned))
         keys = scanned.keys or range(len(scanned.children))
         parts = [self.declare(c, f"{name}[{k!r}]") for k, c in zip(keys, scanned.children)]  # noqa: B905
@@ -189,7 +189,7 @@ class _Tracer(Recorder):
         sources: dict[int, Input | Constant] = {}
         for reference, name in self.parameters.items():
             given = self.inputs[~reference]
-            if isinstance(given, np.ndarray):
+            if isinstance(given, ndarray):
                 shape = given.shape if reference in relied_on else None
                 sources[reference] = Input(name=name, type=type_of(given), shape=shape)
             else:
@@ -219,14 +219,14 @@ def trace(name: str, body: Callable[..., Any], args: Any, kwargs: Any) -> Graph:
 
 def _frozen(value: Any) -> Any:
     """Return `value` with a read-only copy of each array in it."""
-    if isinstance(value, np.ndarray):
+    if isinstance(value, ndarray):
         value = value.copy(order="K")
         value.flags.writeable = False
         return value
     nest = scan(value)
     if type(nest) is not Nest:
         return value
-    return nest.rebuild(_frozen) if nest.holds(np.ndarray) else nest.container
+    return nest.rebuild(_frozen) if nest.holds(ndarray) else nest.container
 
 
 def _match(traced: Any, given: Any, where: str) -> Iterator[Any]:

@@ -94,6 +94,15 @@ class Plan:
         self.line = self.steps[:length]
 
     @functools.cached_property
+    def users(self) -> dict[int, list[int]]:
+        """For each step whose result is taken, the steps that take it."""
+        users: dict[int, list[int]] = {}
+        for step in self.steps:
+            for source in self.reads[step]:
+                users.setdefault(source, []).append(step)
+        return users
+
+    @functools.cached_property
     def outline(self) -> tracing.Outline:
         """The steps and their dependencies for a profile, which numbers them from 0."""
         awaited: dict[int, list[int]] = {step: [] for step in self.steps}

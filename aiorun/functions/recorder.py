@@ -7,7 +7,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-import numpy as np
+from numpy import ndarray
 
 from aiorun.config import Effect
 from aiorun.functions import object_kernels, shapes
@@ -101,7 +101,7 @@ class Recorder(Tape):
     def refer(self, operand: Any, site: Site = NOWHERE) -> int:
         """Return the reference of `operand`, adding inputs and nodes for it as need be."""
         kind = type(operand)
-        if kind is float or kind is np.ndarray:
+        if kind is float or kind is ndarray:
             return self.shared_input(operand)
         if kind in SCALARS or ((kind is slice or kind is tuple) and is_plain_index(operand)):
             # Equal small ints are one object, so sharing them would make plans depend on values.
@@ -136,7 +136,9 @@ class Recorder(Tape):
         return reference
 
     def refer_to_result(self, result: Any) -> int:
-        if type(result) is not Value and type(result) not in SCALARS:
+        if type(result) is Value and result._tape is self:
+            return result._reference
+        if type(result) not in SCALARS:
             result = scan(result)
             for leaf in result.leaves() if type(result) is Nest else (result,):
                 if isinstance(leaf, types.CoroutineType):
@@ -156,9 +158,7 @@ class Recorder(Tape):
         for position in kernel.writes:
             if references[position] < 0:
                 given = scan(self.inputs[~references[position]])
-                if isinstance(given, np.ndarray) or (
-                    type(given) is Nest and given.holds(np.ndarray)
-                ):
+                if isinstance(given, ndarray) or (type(given) is Nest and given.holds(ndarray)):
                     self.refuse(
                         "this writes to an array that the function has only borrowed. Write "
                         "`x = x + y` for `x += y`, or copy it first: `x = aiorun.lazy(x).copy()`"
@@ -166,14 +166,14 @@ class Recorder(Tape):
 
     def wrap(self, argument: Any) -> Any:
         """Return `argument` with a `Value` for each array in it."""
-        if isinstance(argument, np.ndarray):
+        if isinstance(argument, ndarray):
             return new_value(self, self.argument_input(argument))
         if type(argument) in SCALARS:
             return argument
         nest = scan(argument)
         if type(nest) is not Nest:
             return argument
-        if not nest.holds(np.ndarray):
+        if not nest.holds(ndarray):
             return nest.container
         rebuilt = nest.rebuild(self.wrap)
         self.rebuilt[id(rebuilt)] = scan(rebuilt), None if nest.holds(Value) else nest.container
@@ -185,14 +185,14 @@ class Recorder(Tape):
         while reference >= 0 and self.entries[reference][0].form is Form.ACCESS:
             reference = self.entries[reference][2]
         if reference < 0:
-            return not isinstance(self.inputs[~reference], np.ndarray)
+            return not isinstance(self.inputs[~reference], ndarray)
         return bool(self.entries[reference][0].is_async)
 
     def known(self, value: Value, relies_on_shape: bool = True) -> Any:
         """Return something of `value`'s length, shape and dtype, or `shapes.UNKNOWN`."""
         self.check_open()
         reference = value._reference
-        is_array = reference < 0 and isinstance(self.inputs[~reference], np.ndarray)
+        is_array = reference < 0 and isinstance(self.inputs[~reference], ndarray)
         known = self.inputs[~reference] if is_array else self.stand_in(reference)
         if relies_on_shape and known is not shapes.UNKNOWN:
             self.shapes_used.add(reference)

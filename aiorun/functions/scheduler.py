@@ -284,7 +284,7 @@ class Scheduler:
         region, pending = {failed}, [failed]
         while pending:
             step = pending.pop()
-            users = [user for user in self.plan.followers[step] if step in nodes[user].inputs]
+            users = self.plan.users.get(step, ())
             # A step that nothing reads is a use in itself, unlike the `_` of `a, _ = value`.
             if step == self.plan.output or (not users and nodes[step].kernel is not ITEM):
                 return None

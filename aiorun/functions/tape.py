@@ -5,12 +5,14 @@ are the key under which the plan is cached. A reference is an entry's number, or
 """
 
 import contextvars
+import functools
 import sys
 from collections.abc import Sequence
 from types import FrameType
 from typing import Any, NoReturn
 
 import numpy as np
+from numpy import ndarray
 
 from aiorun.errors import FailedPreconditionError
 from aiorun.functions import borrowing, shapes
@@ -41,7 +43,6 @@ class Tape:
         self.name = name
         self.entries: list[Entry] = []
         self.inputs: list[Any] = []
-        self.types: list[Any] = []
         self.references: dict[int, int] = {}  # of inputs, by id
         self.borrowed: list[Any] = []
         self.bases: list[Any] = []  # borrowed only while the body runs
@@ -114,27 +115,28 @@ class Tape:
 
     def add_input(self, value: Any) -> int:
         self.inputs.append(value)
-        self.types.append(type_of(value))
         return -len(self.inputs)
 
     def shared_input(self, value: Any) -> int:
         """Return the same reference each time for one object, so that equal nodes can merge."""
-        reference = self.references.get(id(value))
+        reference = self.references.get(key := id(value))
         if reference is None:
-            taken = self.borrow(value) if isinstance(value, np.ndarray) else value
-            reference = self.references[id(value)] = self.add_input(taken)
+            self.inputs.append(self.borrow(value) if isinstance(value, ndarray) else value)
+            reference = self.references[key] = -len(self.inputs)
         return reference
 
     def argument_input(self, array: Any) -> int:
         """Take an array argument. Its base stays writable: others may be filling the rest of it."""
-        if id(array) not in self.references:
-            self.references[id(array)] = self.add_input(borrowing.borrow(array, self.borrowed))
-        return self.references[id(array)]
+        reference = self.references.get(key := id(array))
+        if reference is None:
+            self.inputs.append(borrowing.borrow(array, self.borrowed))
+            reference = self.references[key] = -len(self.inputs)
+        return reference
 
     def borrow(self, array: Any) -> Any:
         """Borrow a captured array. `table[0]` is a new view each time, so guard `table` too."""
         taken = borrowing.borrow(array, self.borrowed)
-        if isinstance(array.base, np.ndarray):
+        if isinstance(array.base, ndarray):
             borrowing.borrow(array.base, self.bases)
         return taken
 
@@ -145,9 +147,9 @@ class Tape:
             return reference
         reference = self.references[id(nest.container)] = self.add_input(nest.container)
         self.containers[reference] = nest
-        if nest.holds(np.ndarray):
+        if nest.holds(ndarray):
             for leaf in nest.leaves():
-                if isinstance(leaf, np.ndarray):
+                if isinstance(leaf, ndarray):
                     self.borrow(leaf)
         return reference
 
@@ -204,7 +206,7 @@ def to_program(
     numbers = [*range(len(sources), len(sources) + len(entries)), *[0] * len(sources)]
     for number, reference in enumerate(sources):
         numbers[reference] = number
-    nodes = [Node(source) for source in sources.values()]
+    nodes = list(map(functools.cache(Node), sources.values()))  # inputs of one type share a node
     kernel: Kernel
     for _, (kernel, site, *operands) in checked(entries):
         nodes.append(Node(kernel, tuple([numbers[operand] for operand in operands]), site))

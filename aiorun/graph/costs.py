@@ -9,6 +9,7 @@ from itertools import zip_longest
 from typing import Any
 
 import numpy as np
+from numpy import ndarray  # `np.ndarray` is slow to look up, and this is on every call's path
 
 Cost = Callable[[Sequence[Any]], float]
 
@@ -22,6 +23,7 @@ NUMBERS = frozenset({bool, int, float, complex, *(dtype.type for dtype in NUMERI
 SCALARS = NUMBERS | {str, bytes, type, type(None), *map(type, NUMERIC_DTYPES)}
 _BASIC_INDICES = frozenset({int, slice, type(None), type(...), np.intp})
 _CONTAINERS = frozenset({tuple, list, dict, str, bytes})
+_WITH_PLAIN_ATTRIBUTES = (ndarray, np.generic, tuple)
 
 
 def unknown(args: Sequence[Any]) -> float:
@@ -36,7 +38,7 @@ def broadcast_size(args: Sequence[Any]) -> float:
     """Bound the size of any element-wise result of `args`, whether or not they all broadcast."""
     shape: tuple[int, ...] = ()
     for arg in args:
-        if type(arg) is np.ndarray:
+        if type(arg) is ndarray:
             if arg.dtype not in NUMERIC_DTYPES:
                 return UNKNOWN
             if not shape:
@@ -52,7 +54,7 @@ def broadcast_size(args: Sequence[Any]) -> float:
 def total_size(args: Sequence[Any]) -> float:
     size = 0.0
     for arg in args:
-        if type(arg) is np.ndarray and arg.dtype in NUMERIC_DTYPES:
+        if type(arg) is ndarray and arg.dtype in NUMERIC_DTYPES:
             size += max(arg.size, *arg.shape, 1)  # reducing (0, n) gives n elements
         elif type(arg) in (tuple, list) and len(arg) <= 64:
             size += total_size(arg)
@@ -71,7 +73,7 @@ def linear(per_element: float) -> Cost:
 
 def product(args: Sequence[Any]) -> float:
     """The cost of `matmul` or `dot`."""
-    if len(args) != 2 or not all(type(a) is np.ndarray and a.ndim and a.size for a in args):
+    if len(args) != 2 or not all(type(a) is ndarray and a.ndim and a.size for a in args):
         return UNKNOWN
     left, right = args
     uses_blas = left.dtype == right.dtype and left.dtype.char in "fd"
@@ -80,13 +82,13 @@ def product(args: Sequence[Any]) -> float:
 
 
 def view(args: Sequence[Any]) -> float:
-    return CALL if type(args[0]) is np.ndarray else UNKNOWN
+    return CALL if type(args[0]) is ndarray else UNKNOWN
 
 
 def reshape(args: Sequence[Any]) -> float:
     array = args[0]
     reorders = any(isinstance(arg, str) for arg in args)
-    if type(array) is np.ndarray and array.flags.c_contiguous and not reorders:
+    if type(array) is ndarray and array.flags.c_contiguous and not reorders:
         return CALL
     return CALL + 5 * total_size(args)
 
@@ -96,7 +98,8 @@ def attribute(args: Sequence[Any]) -> float:
     owner, name = args
     if name == "imag":
         return CALL + total_size(args)
-    return CALL if isinstance(owner, np.ndarray | np.generic | tuple) else UNKNOWN
+    is_plain = type(owner) in _CONTAINERS or isinstance(owner, _WITH_PLAIN_ATTRIBUTES)
+    return CALL if is_plain else UNKNOWN
 
 
 def is_basic_index(index: Any) -> bool:
@@ -109,11 +112,11 @@ def is_basic_index(index: Any) -> bool:
 def subscript(args: Sequence[Any]) -> float:
     """The cost of `owner[index]`."""
     owner, index = args
-    if type(owner) is not np.ndarray:
+    if type(owner) is not ndarray:
         return CALL if type(owner) in _CONTAINERS or isinstance(owner, tuple) else UNKNOWN
     if is_basic_index(index):
         return CALL
-    if type(index) is np.ndarray and owner.size and owner.ndim:
+    if type(index) is ndarray and owner.size and owner.ndim:
         if index.dtype == bool:
             return CALL + 10 * total_size(args)
         return CALL + 10 * total_size((index,)) * total_size((owner,)) / len(owner)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from aiorun.config import Effect
 from aiorun.graph import costs
@@ -72,7 +73,7 @@ class Constant(Kernel):
 
 def type_of(value: object) -> Any:
     """Return the dtype of an ordinary array, and the class of anything else."""
-    return value.dtype if type(value) is np.ndarray and value.ndim else type(value)
+    return value.dtype if type(value) is ndarray and value.ndim else type(value)
 
 
 SKIPPED: Any = object()

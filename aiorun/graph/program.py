@@ -25,7 +25,8 @@ class Node(NamedTuple):
 
     def renumber(self, numbers: Sequence[int] | Mapping[int, int]) -> "Node":
         """Return this node with each input `i` made `numbers[i]`."""
-        return Node(self.kernel, tuple([numbers[i] for i in self.inputs]), self.site)
+        inputs = tuple([numbers[i] for i in self.inputs])
+        return self if inputs == self.inputs else Node(self.kernel, inputs, self.site)
 
     def blame(self, error: BaseException) -> Exception:
         """Return what the caller should see for `error`, which this node raised."""

@@ -110,4 +110,9 @@ NOWHERE = Site()
 
 def apply(kernel: Kernel, args: Sequence[Any]) -> Any:
     """Call `kernel` on `args`."""
-    return NOWHERE.bind(kernel, range(len(args)))(args)
+    return _bound(kernel, len(args))(args)
+
+
+@functools.lru_cache(maxsize=256)
+def _bound(kernel: Kernel, operands: int) -> Step:
+    return NOWHERE.bind(kernel, range(operands))
