@@ -1,10 +1,12 @@
 """Each file reader beside a plain loop, pyarrow and tf.data. Every contestant yields every record.
 
-Name formats as arguments to time only those: lines, jsonl, csv, small, parquet, tfrecord, example.
+Name parts as arguments to time only those: lines, jsonl, csv, small, awkward, parquet, tfrecord,
+example.
 """
 
 import asyncio
 import csv
+import gzip
 import json
 import struct
 import sys
@@ -54,16 +56,30 @@ async def race(title, dataset, plain, tf_dataset=None, count=ROWS):
         await ours()
 
 
+def line_loop(path, open=open):
+    with open(path, "rt", encoding="utf-8") as file:
+        for line in file:
+            yield line.rstrip("\n")
+
+
+def dict_loop(*paths):
+    for path in paths:
+        with open(path, encoding="utf-8", newline="") as file:
+            yield from csv.DictReader(file)
+
+
+def write_csv(path, records):
+    with open(path, "w", encoding="utf-8", newline="") as file:
+        writer = csv.DictWriter(file, list(records[0]))
+        writer.writeheader()
+        writer.writerows(records)
+
+
 async def lines(path, tf):
     path.write_text("".join(row["text"] + "\n" for row in rows(ROWS)) * 5)
-
-    def loop():
-        with open(path, encoding="utf-8") as file:
-            for line in file:
-                yield line.rstrip("\n")
-
     theirs = tf and tf.data.TextLineDataset(str(path))
-    await race("Lines", Dataset.read_lines(path), {"plain loop": loop}, theirs, 5 * ROWS)
+    plain = {"plain loop": lambda: line_loop(path)}
+    await race("Lines", Dataset.read_lines(path), plain, theirs, 5 * ROWS)
 
 
 async def jsonl(path, tf):
@@ -80,10 +96,7 @@ async def jsonl(path, tf):
 
 
 async def csv_(path, tf):
-    with open(path, "w", newline="") as file:
-        writer = csv.DictWriter(file, ["id", "score", "label", "text"])
-        writer.writeheader()
-        writer.writerows(rows(ROWS))
+    write_csv(path, rows(ROWS))
 
     def loop():
         with open(path, encoding="utf-8", newline="") as file:
@@ -111,13 +124,30 @@ async def small(path, tf, files=1000):
     for number in range(files):
         (path / f"{number}.csv").write_text("id,label\n" + f"{number},word\n" * 10)
 
-    def loop():
-        for each in sorted(path.iterdir()):
-            with open(each, encoding="utf-8", newline="") as file:
-                yield from csv.DictReader(file)
-
-    plain = {"plain loop, csv.DictReader": loop}
+    plain = {"plain loop, csv.DictReader": lambda: dict_loop(*sorted(path.iterdir()))}
     await race("CSV files of ten rows", Dataset.read_csv(path), plain, count=10 * files)
+    shuffled = Dataset.list_files(path).shuffle(seed=0).flat_map(Dataset.read_csv)
+    await race("The same files, shuffled", shuffled, plain, count=10 * files)
+
+
+async def awkward(path, tf):
+    for title, records in {
+        "CSV of 300 columns": [{f"c{j}": i * j for j in range(300)} for i in range(2000)],
+        "CSV with quotes and line ends in its cells": [
+            row | {"text": 'é "a",\nb ' * 8} for row in rows(ROWS // 4)
+        ],
+    }.items():
+        write_csv(path, records)
+        plain = {"plain loop, csv.DictReader": lambda: dict_loop(path)}
+        await race(title, Dataset.read_csv(path), plain, count=len(records))
+
+    path.write_text(("word " * 6000 + "\n") * 2000)
+    plain = {"plain loop": lambda: line_loop(path)}
+    await race("Lines of 30 kB", Dataset.read_lines(path), plain, count=2000)
+
+    path.write_bytes(gzip.compress("".join(f"слово {i} 語\n" for i in range(ROWS)).encode()))
+    plain = {"plain loop": lambda: line_loop(path, gzip.open)}
+    await race("Lines, not ASCII, in gzip", Dataset.read_lines(path, compression="gzip"), plain)
 
 
 async def parquet(path, tf):
@@ -192,7 +222,7 @@ async def example(path, tf, count=10_000):
 async def main():
     tf = peer("tensorflow")
     with tempfile.TemporaryDirectory() as folder:
-        for bench in lines, jsonl, csv_, small, parquet, tfrecord, example:
+        for bench in lines, jsonl, csv_, small, awkward, parquet, tfrecord, example:
             if (name := bench.__name__.rstrip("_")) in (sys.argv[1:] or [name]):
                 await bench(Path(folder, name), tf)
 

@@ -8,7 +8,7 @@ import copy
 import dataclasses
 import itertools
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from aiorun.arguments import check_callable, check_count
 from aiorun.data.formats.csv_header import QUOTE_HINT, TITLE_HINT, Header, csv, read_header
@@ -25,6 +25,14 @@ def _boolean(cell: str) -> bool:
     if (value := _BOOLEANS.get(cell.strip().lower())) is None:
         raise ValueError(f"expected one of {', '.join(_BOOLEANS)}")
     return value
+
+
+class _FirstFile(NamedTuple):
+    """What a pass compares later files with. `line` is the header's bytes, if it is line 1."""
+
+    name: str
+    header: Header
+    line: bytes
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -46,7 +54,7 @@ class CsvFormat(TextFormat):
         self.skip_lines = check_count("skip_lines", self.skip_lines, 0)
         if not isinstance(self.types, Mapping | None):
             raise TypeError(f'types must be a dict such as {{"age": int}}, not {self.types!r:.80}')
-        self.first: tuple[str, list[str]] | None = None  # the first file's name and columns
+        self.first: _FirstFile | None = None
         self.converters: dict[str, Callable[[str], Any]] = {}
         for name, convert in (self.types or {}).items():
             check_callable(f"types[{name!r}]", convert)
@@ -57,8 +65,11 @@ class CsvFormat(TextFormat):
         format, first = copy.copy(self), next((file for file in files if file.size), None)
         if first and len(files) > 1:
             with contextlib.suppress(DataLossError, ResourceExhaustedError), first.open() as raw:
-                header = self._header(Text(first, raw, self))
-                format.first = (first.name, header.names) if header else None
+                header = self._header(text := Text(first, raw, self))
+                if header is not None:
+                    is_one_line = header.end == 1 and self.names is None
+                    line = text.first_line() if is_one_line else b""
+                    format.first = _FirstFile(first.name, header, line)
         return format
 
     def read(self, file: File, mark: Mark, part: Part) -> Generator[Piece, None, None]:
@@ -70,12 +81,15 @@ class CsvFormat(TextFormat):
                 yield from _Rows(self, text, header).read(start)
 
     def _header(self, text: Text) -> Header | None:
+        # Working a header out takes longer than reading a small file.
+        if self.first and self.first.line and text.stream.head.startswith(self.first.line):
+            return self.first.header
         return read_header(text, self.delimiter, self.names, self.skip_lines, self.quoted)
 
     def _check_columns(self, names: list[str], where: str) -> None:
-        if self.first and names != self.first[1] and not any(set(names) & set(self.first[1])):
+        if self.first and set(names).isdisjoint(self.first.header.names):
             raise DataLossError(
-                f"{where}: the columns {names!r:.200} include none of {self.first[0]}'s; "
+                f"{where}: the columns {names!r:.200} include none of {self.first.name}'s; "
                 "a file with no header row needs a read_csv of its own, with names="
             )
         if missing := [name for name in self.converters if name not in names]:

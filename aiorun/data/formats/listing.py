@@ -33,7 +33,9 @@ class File(NamedTuple):
     @contextlib.contextmanager
     def open(self) -> Iterator[IO[bytes]]:
         """Open the file, and check before and after reading that it is the one that was listed."""
-        with open(self.path, "rb") if self.fs is None else _open_remote(self) as stream:
+        with (
+            open(self.path, "rb", buffering=0) if self.fs is None else _open_remote(self) as stream
+        ):
             self._check(stream)
             yield stream
             self._check(stream)

@@ -82,6 +82,12 @@ class Text:
             yield Lines(Mark(offset, line), len(data), lines, UNDECODABLE in text)
             offset, line = offset + len(data), line + len(lines)
 
+    def first_line(self) -> bytes:
+        """Return the bytes through the first line feed, or none if that lies past `head`."""
+        head = self.stream.head
+        end = self._find(head, self.lf) + len(self.lf)
+        return head[:end] if end <= len(head) else b""
+
     def where(self, line: int) -> str:
         origin = "" if self.whole else f" counting from offset {self.start}"
         return f"{self.stream.name}, line {line}{origin}"

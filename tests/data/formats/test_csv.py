@@ -104,6 +104,14 @@ async def test_a_later_file_that_lacks_the_header_is_not_misread(write, tmp_path
     assert await assert_resumes(Dataset.read_csv(tmp_path).shard(3, 2)) == [error]
 
 
+def test_files_whose_headers_nearly_match_are_each_read_by_their_own(write):
+    texts = ["a,b\n1,2\n", "a,b\n3,4", "a,bc\n5,6\n", "a,b,c\r\n7,8,9\r\n", "a;b\n0;0\n"]
+    paths = [write(text, str(name)) for name, text in enumerate(texts)]
+    assert ["".join([*row, *row.values()]) for row in Dataset.read_csv(paths)] == [
+        *("ab12", "ab34", "abc56", "abc789", "ab00")
+    ]
+
+
 def test_types(write):
     path = write("n,ok,price,s\n1,False,0.10,\n,yes,2,x\n")
     assert list(Dataset.read_csv(path, types={"n": int, "ok": bool, "price": decimal.Decimal})) == [
