@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from aiorun.data.columns import Columns, children, is_branch, leaves, map_leaves, rebuild
+from aiorun.data.columns import Columns, children, is_branch, leaves, map_leaves, rebuild, rows_like
 from aiorun.errors import InvalidArgumentError
 
 _NUMERIC = (int, float, complex, np.number, np.bool_, np.datetime64, np.ndarray)
@@ -179,5 +179,4 @@ def unstack(batch: Any) -> Sequence[Any]:
         return Columns(batch, lengths.pop(), borrowed=True)
     if not is_branch(batch):
         return list(batch)
-    rows = zip(*map(unstack, children(batch)), strict=True)
-    return [rebuild(batch, row) for row in rows]
+    return list(rows_like(batch, [unstack(part) for part in children(batch)]))

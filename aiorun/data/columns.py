@@ -1,7 +1,7 @@
 """Many elements of one structure and shape, kept as one array for each part."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -39,8 +39,9 @@ class Columns(Sequence[Any]):
             copy = not self.borrowed and tree.ndim > 1
             return map(np.ndarray.copy, tree) if copy else iter(tree)
         parts = [self._rows(part) for part in children(tree)]
-        rows = zip(*parts, strict=True) if parts else itertools.repeat((), self._length)
-        return rows if type(tree) is tuple else (rebuild(tree, row) for row in rows)
+        if not parts:
+            return (rebuild(tree, ()) for _ in range(self._length))
+        return rows_like(tree, parts)
 
     def gather(self, indices: Sequence[int] | np.ndarray) -> "Columns":
         chosen = np.asarray(indices, np.intp)
@@ -62,6 +63,15 @@ def rebuild(branch: Any, parts: Sequence[Any]) -> Any:
     return branch._make(parts) if hasattr(branch, "_make") else tuple(parts)
 
 
+def rows_like(branch: Any, parts: Sequence[Iterable[Any]]) -> Iterator[Any]:
+    """Yield branches like `branch`, each with the next item of every part."""
+    if isinstance(branch, dict):
+        items = [zip(itertools.repeat(key), part) for key, part in zip(branch, parts, strict=True)]
+        return map(dict, zip(*items, strict=True))
+    rows = zip(*parts, strict=True)
+    return map(branch._make, rows) if hasattr(branch, "_make") else rows
+
+
 def leaves(tree: Any) -> list[Any]:
     if not is_branch(tree):
         return [tree]
@@ -79,15 +89,18 @@ def concatenate(runs: list[Sequence[Any]]) -> Sequence[Any]:
     if len(runs) == 1:
         return runs[0]
     blocks = [run for run in runs if type(run) is Columns]
-    if len(blocks) < len(runs) or len({repr(_layout(block)) for block in blocks}) > 1:
+    if len(blocks) < len(runs) or len({_layout(block.tree) for block in blocks}) > 1:
         return list(itertools.chain.from_iterable(runs))
     arrays = zip(*(leaves(block.tree) for block in blocks), strict=True)
     tree = map_leaves(lambda leaf: np.concatenate(next(arrays), dtype=leaf.dtype), blocks[0].tree)
     return Columns(tree, sum(map(len, blocks)))
 
 
-def _layout(block: Columns) -> object:
-    return map_leaves(lambda array: (array.dtype.str, array.shape[1:]), block.tree)
+def _layout(tree: Any) -> object:
+    if not is_branch(tree):
+        return tree.dtype, tree.shape[1:]
+    keys = tuple(tree) if isinstance(tree, dict) else type(tree)
+    return keys, *map(_layout, children(tree))
 
 
 def pack(items: Sequence[Any]) -> Columns | None:

@@ -57,20 +57,20 @@ def scramble(key: int, counters: np.ndarray) -> np.ndarray:
 class Uniform:
     """Numbers in [0, 1), one for each counter. Quick when the counters come in order."""
 
-    _BLOCK = 512
+    _AHEAD = 512
 
     def __init__(self, key: int) -> None:
         self._key = key
-        self._block = -1
+        self._first = 0
         self._values: list[float] = []
 
-    def __getitem__(self, counter: int) -> float:
-        block, index = divmod(counter, self._BLOCK)
-        if block != self._block:
-            counters = np.arange(block * self._BLOCK, (block + 1) * self._BLOCK, dtype=np.uint64)
+    def at(self, start: int, count: int) -> list[float]:
+        """Return the numbers of `count` counters, from `start` on."""
+        if not self._first <= start <= self._first + len(self._values) - count:
+            counters = np.arange(start, start + count + self._AHEAD, dtype=np.uint64)
             self._values = ((scramble(self._key, counters) >> np.uint64(11)) / 2.0**53).tolist()
-            self._block = block
-        return self._values[index]
+            self._first = start
+        return self._values[start - self._first : start - self._first + count]
 
 
 def permute(key: int, length: int, indices: np.ndarray) -> np.ndarray:

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from aiorun.data import columns
@@ -10,9 +11,9 @@ from aiorun.data.chunk import Chunk, State
 from aiorun.data.places import LOOP, THREAD, drive, move_to
 from aiorun.data.run import Context
 from aiorun.data.stages.base import Cardinality, Node, Stage, count_of
-from aiorun.data.stages.holding import Held, Holder, Moment, saved_holding
+from aiorun.data.stages.holding import Holder, earlier, saved_holding
 
-_MOST = 256  # batches made in one go
+_MOST = 1024  # batches made in one go
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -60,38 +61,52 @@ class BatchStage(Stage):
         upstream = context if node.timeout is None else context.reading_ahead()
         self._holder = Holder(node.input, node.depth, upstream, state)
         self._input = self._holder.input
-        self._held: list[Held] = []  # the batch so far, up to the last error
+        self._held: list[int] = []  # the batch so far, up to the last error
         self._parts: list[Chunk] = []  # and since
         self._have = 0
         self._due: float | None = None
         self._filling: asyncio.Task[bool] | None = None
-        self._batches: list[Any] = []
-        self._moments: list[Moment] = []
 
     async def produce(self, need: int) -> None:
         holder, source, size = self._holder, self._input, self.node.size
         if holder.must_restore:
-            self._held = await holder.restore()
+            self._held = [entry.ordinal for entry in await holder.restore()]
             self._have = len(self._held)
         if self.node.timeout is not None and not await self._ready_in_time(self.node.timeout):
             await move_to(THREAD)
-            self._finish_batch()
+            self._emit_batches([self._finish_batch()])
         elif not await source.fill(size - self._have):
             self.end()
             if self._have and not self.node.drop_remainder:
                 await move_to(THREAD)
-                self._finish_batch(last=True)
+                last = self._finish_batch()
+                holder.input_ended()
+                self._emit_batches([last])
         elif source.failing:
             self._pass_failure(source.take())
         else:
-            if self._have + source.available >= size:
-                await move_to(THREAD)
-            while source.available and not source.failing and len(self._batches) < _MOST:
-                self._parts.append(part := source.take(size - self._have))
-                self._have += len(part.items)
-                if self._have == size:
-                    self._finish_batch()
-        self._emit_batches()
+            while source.available and not source.failing and not self.available:
+                if self._have + source.available < size:
+                    self._add(source.take())
+                else:
+                    await move_to(THREAD)
+                    self._cut_batches()
+
+    def _add(self, part: Chunk) -> None:
+        self._parts.append(part)
+        self._have += len(part.items)
+
+    def _cut_batches(self) -> None:
+        """Fill the batch so far, and make as many more as the same chunk can."""
+        size, missing = self.node.size, self.node.size - self._have
+        more = min((self._input.available - missing) // size, _MOST)
+        chunk = self._input.take(missing + more * size)
+        self._add(chunk.part(0, missing) if more else chunk)
+        runs, items = [self._finish_batch()], chunk.items
+        if more:
+            self._holder.skip(chunk.part(missing, len(items)))
+            runs += [items[start : start + size] for start in range(missing, len(items), size)]
+        self._emit_batches(runs)
 
     async def _ready_in_time(self, timeout: float) -> bool:
         """Wait for input until the batch is due. A pull that is too late goes on for the next."""
@@ -115,29 +130,33 @@ class BatchStage(Stage):
     def _pass_failure(self, failure: Chunk) -> None:
         holder = self._holder
         for part in self._parts:
-            self._held += holder.hold(part)
+            self._held += holder.hold_all(part)
         self._parts = []
         holder.skip(failure)
         self.emit(holder.chunk(list(failure.items), [holder.moment()], failed=True))
 
-    def _finish_batch(self, last: bool = False) -> None:
-        holder = self._holder
-        runs = [holder.release_all(self._held)] if self._held else []
-        items = columns.concatenate([*runs, *(part.items for part in self._parts)])
+    def _finish_batch(self) -> Sequence[Any]:
+        """Return the elements of the batch so far, and begin another."""
+        runs: list[Sequence[Any]] = [self._holder.release_all(self._held)] if self._held else []
         for part in self._parts:
-            holder.skip(part)
-        if last:
-            holder.input_ended()
+            self._holder.skip(part)
+            runs.append(part.items)
         self._held, self._parts, self._have, self._due = [], [], 0, None
-        moment = holder.moment()
-        try:
-            self._batches.append(self.node.collate(items))
-            self._moments.append(moment)
-        except Exception as error:
-            self._emit_batches()
-            self.fail(error, lambda: holder.state(moment))
+        return columns.concatenate(runs)
 
-    def _emit_batches(self) -> None:
-        if self._batches:
-            self.emit(self._holder.chunk(self._batches, self._moments))
-            self._batches, self._moments = [], []
+    def _emit_batches(self, runs: list[Sequence[Any]]) -> None:
+        """Emit a batch of each of `runs`, which are the latest elements read."""
+        holder, moment, size, total = self._holder, self._holder.moment(), self.node.size, len(runs)
+
+        def mark(count: int) -> State:
+            return holder.state(earlier(moment, (total - count) * size))
+
+        batches: list[Any] = []
+        for index, run in enumerate(runs):
+            try:
+                batches.append(self.node.collate(run))
+            except Exception as error:
+                self.emit(Chunk(batches, mark, index - len(batches)))
+                self.fail(error, partial(mark, index + 1))
+                batches = []
+        self.emit(Chunk(batches, mark, total - len(batches)))

@@ -3,12 +3,13 @@
 import bisect
 import itertools
 import math
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from aiorun.data.chunk import Chunk, Position, State
-from aiorun.data.columns import Columns, rebuild
+from aiorun.data.chunk import Chunk, State
+from aiorun.data.columns import Columns, rebuild, rows_like
 from aiorun.data.randomness import Seed, Uniform
 from aiorun.data.run import Context
 from aiorun.data.stages.base import Cardinality, Node, Stage, is_count, is_list, is_tuple
@@ -16,7 +17,7 @@ from aiorun.data.stages.indexed import sliced
 from aiorun.data.stages.sequence import total_of
 from aiorun.errors import add_note
 
-_STEP = 256  # elements mixed in one go
+_STEP = 2048  # elements mixed in one go
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -81,8 +82,7 @@ class ZipStage(Stage):
         trees = [part.tree for part in parts if type(part) is Columns]
         if len(trees) == len(parts):
             return self.emit(Chunk(Columns(rebuild(shape, trees), count), mark))
-        rows = list(zip(*parts, strict=True))
-        self.emit(Chunk(rows if type(shape) is tuple else [rebuild(shape, r) for r in rows], mark))
+        self.emit(Chunk(list(rows_like(shape, parts)), mark))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -133,32 +133,52 @@ class MixStage(Stage):
         self._uniform = Uniform(node.seed.key("mix", context.epoch))
         self._bounds = list(itertools.accumulate(self._weights))
         self._drained: set[int] = set()
+        self._step = 1  # draws to look at, about twice as many as were of use last time
 
-    def _chosen(self) -> int:
-        return bisect.bisect_right(self._bounds, self._uniform[self._drawn] * self._bounds[-1])
+    def _choices(self, count: int) -> Iterator[int]:
+        bounds, total = self._bounds, self._bounds[-1]
+        draws = self._uniform.at(self._drawn, count)
+        return (bisect.bisect_right(bounds, draw * total) for draw in draws)
 
     async def produce(self, need: int) -> None:
-        index = self._chosen()
-        if not await self._inputs[index].fill():
+        inputs, first, weights = self._inputs, self._drawn, self._weights
+        index = next(self._choices(1))
+        if not await inputs[index].fill():
             return await self._retire(index)
-        failing = self._inputs[index].failing
-        items: list[Any] = []
-        positions: list[tuple[Position, ...]] = []
-        first, weights = self._drawn, self._weights
-        while len(items) < (1 if failing else _STEP):
-            source = self._inputs[index]
-            if not source.available or source.failing != failing:
-                break
-            items += source.take(1).items
-            self._positions[index] = source.position
-            positions.append(tuple(self._positions))
-            self._drawn += 1
-            index = self._chosen()
+        failing = inputs[index].failing
+        choices = [index] if failing else self._ready_choices()
+        before = self._positions.copy()
+        chunks = {index: inputs[index].take(count) for index, count in Counter(choices).items()}
+        marks = {index: (chunk.mark, chunk.offset) for index, chunk in chunks.items()}
+        for index in chunks:
+            self._positions[index] = inputs[index].position
+        self._drawn += len(choices)
 
         def mark(count: int) -> State:
-            return {0: (first + count, weights, [each() for each in positions[count - 1]])}
+            taken = Counter(choices[:count])
+            states = [
+                marks[index][0](marks[index][1] + taken[index]) if index in taken else position()
+                for index, position in enumerate(before)
+            ]
+            return {0: (first + count, weights, states)}
 
-        self.emit(Chunk(items, mark, failed=failing))
+        rests = {index: iter(chunk.items) for index, chunk in chunks.items()}
+        self.emit(Chunk([next(rests[index]) for index in choices], mark, failed=failing))
+
+    def _ready_choices(self) -> list[int]:
+        """Return the next draws, up to the first whose input has no value ready."""
+        choices: list[int] = []
+        ready: dict[int, int] = {}
+        for index in self._choices(self._step):
+            if index not in ready:
+                source = self._inputs[index]
+                ready[index] = 0 if not source.available or source.failing else source.available
+            if not ready[index]:
+                break
+            ready[index] -= 1
+            choices.append(index)
+        self._step = min(2 * len(choices) + 8, _STEP)
+        return choices
 
     async def _retire(self, index: int) -> None:
         self._positions[index] = self._inputs[index].position

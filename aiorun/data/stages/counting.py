@@ -119,12 +119,13 @@ class SampleStage(Counting):
 
     async def produce(self, need: int) -> None:
         before, low, high = self.counted, self.node.low, self.node.high
-        if (chunk := await self.input.pull(1024)) is None:
+        if (chunk := await self.input.pull()) is None:
             return self.end()
         # A failure counts, so that an error on one pass does not move later elements across.
         chunk = self.count(chunk, failures_too=True)
         items = list(chunk.items)
-        kept = [i for i in range(len(items)) if low <= self._uniform[before + i] < high]
+        draws = enumerate(self._uniform.at(before, len(items)))
+        kept = [index for index, draw in draws if low <= draw < high]
         if kept:
             self.emit(chunk if chunk.failed else chunk.selected([items[i] for i in kept], kept))
 

@@ -1,19 +1,19 @@
 """Stages that gather elements by position or by key."""
 
 import contextlib
-import itertools
-from collections import deque
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from aiorun.data.chunk import State
+from aiorun.data.chunk import CHUNK_BYTES, State
 from aiorun.data.collate import is_tensor
+from aiorun.data.elements import ATOMS
 from aiorun.data.run import Context
 from aiorun.data.stages.base import Cardinality, Node, Stage, count_of, is_count, is_tuple
-from aiorun.data.stages.holding import Held, Regrouping, saved_holding
+from aiorun.data.stages.holding import saved_holding
+from aiorun.data.stages.regrouping import STEP, Progress, Regrouping
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -47,31 +47,35 @@ class WindowStage(Regrouping):
 
     def __init__(self, node: Window, context: Context, state: State) -> None:
         super().__init__(node, context, state)
-        self._held: deque[Held] = deque()
+        self._held: list[int] = []
         self._gap = self.holder.saved_extra(0)  # elements to drop before the next window
+        self._most = max(1, CHUNK_BYTES // (8 * node.size))  # windows made in one go
+        self.intake = min(STEP, self._most * node.shift)
 
-    def accept(self, entry: Held) -> None:
-        if self._gap:
-            self._gap -= 1
-            self.holder.release(entry)
-            return
-        self._held.append(entry)
-        if len(self._held) == self.node.span:
-            self._advance()
+    def accept(self, ordinals: list[int]) -> None:
+        self._held += ordinals
+        self._slide(range(self._gap, len(self._held) - self.node.span + 1, self.node.shift))
 
-    def flush(self) -> bool:
+    def flush(self) -> None:
         if not self._held or self.node.drop_remainder:
-            return False
-        self._advance()
-        return True
+            return self.end()
+        self._slide(range(0, len(self._held), self.node.shift)[: self._most])
 
-    def _advance(self) -> None:
-        held, node = self._held, self.node
-        window = [entry.value for entry in itertools.islice(held, 0, None, node.stride)]
-        self._gap = max(0, node.shift - len(held))
-        for _ in range(node.shift - self._gap):
-            self.holder.release(held.popleft())
-        self.give(window)
+    def _slide(self, starts: range) -> None:
+        """Give the windows that begin at `starts`, and let go of all before the next."""
+        span, shift, stride, count = self.node.span, starts.step, self.node.stride, len(self._held)
+
+        def after(index: int) -> Progress:
+            read, upcoming = min(starts[index] + span, count), starts[index] + shift
+            return Progress(count - read, min(upcoming, read), max(0, upcoming - read))
+
+        done = starts.start + len(starts) * shift
+        if done:
+            values = self.holder.elements(self._held)
+            windows = [values[start : start + span : stride] for start in starts]
+            self.give(windows, self._held[:done], after)
+            del self._held[:done]
+            self._gap = max(0, done - count)
 
     def extra(self) -> Any:
         return self._gap
@@ -107,29 +111,43 @@ class GroupStage(Regrouping):
 
     def __init__(self, node: Group, context: Context, state: State) -> None:
         super().__init__(node, context, state)
-        self._groups: dict[Hashable, list[Held]] = {}
+        self._groups: dict[Hashable, list[int]] = {}
         self._leftovers: list[Hashable] | None = None
 
-    def accept(self, entry: Held) -> None:
-        key = entry.value[1]
-        group = self._groups.setdefault(key, [])
-        group.append(entry)
-        if len(group) >= self.node.size_for(key):
-            self._give_group(key)
+    def accept(self, ordinals: list[int]) -> None:
+        groups, size_for, full = self._groups, self.node.size_for, []
+        for ordinal, (_, key) in zip(ordinals, self.holder.elements(ordinals), strict=True):
+            if (group := groups.get(key)) is None:
+                group = groups[key] = []
+            group.append(ordinal)
+            if len(group) >= size_for(key):
+                full.append((key, groups.pop(key), ordinals[-1] - ordinal))
+        if full:
+            self._give(full)
 
-    def flush(self) -> bool:
+    def flush(self) -> None:
         if self._leftovers is None:
             self._leftovers = list(reversed(self._groups))
             with contextlib.suppress(TypeError):  # keys with no order leave as they came
                 self._leftovers = sorted(self._leftovers, reverse=True)  # type: ignore[type-var]
         if not self._leftovers or self.node.drop_remainder:
-            return False
-        self._give_group(self._leftovers.pop())
-        return True
+            return self.end()
+        some, count = [], 0
+        while self._leftovers and count < STEP:
+            group = self._groups.pop(key := self._leftovers.pop())
+            some.append((key, group, 0))
+            count += len(group)
+        self._give(some)
 
-    def _give_group(self, key: Hashable) -> None:
-        pairs = self.holder.release_all(self._groups.pop(key))
-        self.give((key, [element for element, _ in pairs]))
+    def _give(self, groups: list[tuple[Hashable, list[int], int]]) -> None:
+        """Each is a key, its elements, and how many came in after the last of them."""
+
+        def after(index: int) -> Progress:
+            return Progress(groups[index][2], sum(len(each[1]) for each in groups[: index + 1]))
+
+        elements = self.holder.elements
+        items = [(key, [pair[0] for pair in elements(group)]) for key, group, _ in groups]
+        self.give(items, [ordinal for _, group, _ in groups for ordinal in group], after)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -154,7 +172,7 @@ class UniqueStage(Stage):
         self._seen = dict(state.get(node.depth, {}))
 
     async def produce(self, need: int) -> None:
-        if (chunk := await self._input.pull(1024)) is None:
+        if (chunk := await self._input.pull()) is None:
             return self.end()
         seen, known = self._seen, len(self._seen)
         if chunk.failed:
@@ -176,6 +194,8 @@ def _first(keys: dict[Any, None], count: int) -> dict[Any, None]:
 
 def content_key(value: Any) -> Hashable:
     """Return a key that is equal for equal arrays, lists and dicts, which Python cannot hash."""
+    if type(value) in ATOMS:
+        return value  # type: ignore[no-any-return]
     if is_tensor(value):
         return ("tensor", str(value.dtype), tuple(value.shape), *value.flatten().tolist())
     if isinstance(value, np.ndarray):
@@ -191,7 +211,9 @@ def content_key(value: Any) -> Hashable:
 
 
 def checked_key(key: Any) -> Hashable:
-    if is_tensor(key):  # it hashes by identity, so equal ones would never meet
+    if type(key) not in ATOMS and is_tensor(
+        key
+    ):  # it hashes by identity, so equal ones would never meet
         raise TypeError("a tensor cannot be a key: return its item()")
     try:
         hash(key)

@@ -6,49 +6,58 @@ reads on from there. Otherwise the elements themselves are stored.
 
 import bisect
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+import weakref
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from aiorun.data.chunk import Chunk, Mark, State
 from aiorun.data.elements import backup
 from aiorun.data.places import ANYWHERE, THREAD, move_to
 from aiorun.data.run import Context
-from aiorun.data.stages.base import Node, Stage, is_count, is_list, is_tuple
+from aiorun.data.stages.base import Node, is_count, is_list, is_tuple
 from aiorun.errors import DataLossError
 
 T = TypeVar("T")
 
-_STEP = 1024  # elements regrouped in one go: about a millisecond's work
-_FEW = 64  # too few to be worth leaving the loop for
+_STEP = 1024  # elements read again in one go
+_LEAST_CHAIN = 64  # released elements that an old moment may always keep alive
 
 # How many items have been read, and the mark and count that give the input's state after them.
 Cursor = tuple[int, Mark, int]
 
-
-class Held:
-    """An element, and a `tag` of the holding stage's own that is saved with it."""
-
-    __slots__ = ("before", "lent", "ordinal", "tag", "value")
-
-    def __init__(self, ordinal: int, value: Any, before: Cursor | None) -> None:
-        self.ordinal = ordinal
-        self.value = value
-        self.before = before
-        self.tag: Any = None
-        self.lent = False  # the element itself has gone on, and `value` is a copy
-
-    def stored(self) -> Any:
-        """Return the element as it was taken in. Another thread may be lending it just now."""
-        copy = None if self.lent else backup(self.value)
-        return self.value if self.lent else copy
-
-
 # A moment costs one tuple: what was held then is what is held now, less what came later, plus
-# what has been released since. Released elements are chained oldest first, so those that no
-# moment can reach are freed. A link is [element, next link]. Now and then the chain is cut, so
-# that an old moment keeps little alive: its last link then leads to a copy of what was held.
+# what has been released since. Releases are chained oldest first, so those that no moment can
+# reach are freed. A link is [release, next link]. Now and then the chain is cut, so that an old
+# moment keeps little alive: its last link then leads to a copy of what was held.
 Link = list[Any]
 Moment = tuple[Cursor, Link, Any]
+
+
+class Held(NamedTuple):
+    """Stands for an element, in a stage that deals with each on its own."""
+
+    ordinal: int
+    tag: Any = None  # as it was restored
+
+
+class _Contents:
+    """What is held, by ordinal: the number that an element got as it came in.
+
+    An object for each element would cost more in garbage collection than all the rest.
+    """
+
+    def __init__(self) -> None:
+        self.values: dict[int, Any] = {}
+        # If it can be read again: the cursor before its chunk, and that chunk's mark and offset.
+        self.arrivals: dict[int, tuple[Cursor, Mark, int] | None] = {}
+        self.tags: dict[int, Any] = {}
+        self.tables: tuple[dict[int, Any], ...] = (self.values, self.arrivals, self.tags)
+
+    def copy(self) -> "_Contents":
+        copy = _Contents()
+        for theirs, ours in zip(copy.tables, self.tables, strict=True):
+            theirs.update(ours)
+        return copy
 
 
 class Holding(NamedTuple):
@@ -85,9 +94,11 @@ class Holder:
         self._source = source
         self._depth = depth
         self._context = context
-        self._replayable = source.replayable
+        self._replayable = source.replayable and context.run.saveable
         self._keep = context.run.keeper(source)
-        self._live: dict[int, Held] = {}
+        self._live = _Contents()
+        self._at_cuts: list[weakref.ref[_Contents]] = []
+        self.tags = self._live.tags  # the stage's own, saved with the elements: for all, or none
         self._released: Link = [None, None]
         self._chained = 0
         self._cursor: Cursor = (0, lambda _: state, 0)
@@ -106,43 +117,46 @@ class Holder:
         if "values" in saved:
             await move_to(THREAD)
             values = list(map(backup, saved["values"]))  # until a delivery, it is saved again
-            self._live = {i: Held(i, value, None) for i, value in enumerate(values, -len(values))}
+            self._live.values.update(enumerate(values, -len(values)))
+            if self._replayable:
+                self._live.arrivals.update(dict.fromkeys(self._live.values))
         else:
             await self._replay(saved["span"], saved["at"])
-        entries = list(self._live.values())
-        for entry, tag in zip(entries, saved["tags"], strict=False):
-            entry.tag = tag
-        return entries
+        return list(map(Held, self._live.values, saved["tags"]))
 
     async def _replay(self, span: int, wanted: list[int]) -> None:
-        source = self.input
-        while (first := (before := self._cursor)[0]) < span:
+        source, live = self.input, self._live
+        while (first := self._cursor[0]) < span:
             chunk = await source.pull(min(span - first, _STEP))
             if self._context.draining:
                 # Nothing was in flight yet. With nothing given out, the position stays as saved.
                 while await source.pull():
                     pass
-                return self._live.clear()
+                return self._let_go(list(live.values))
             items = list(chunk.items) if chunk else []
             start, stop = (bisect.bisect_left(wanted, n) for n in (first, first + len(items)))
             if chunk is None or (chunk.failed and start < stop):
                 raise DataLossError("the input is not what it was at the saved position")
-            for ordinal in wanted[start:stop]:
-                index = ordinal - first
-                cursor = (ordinal, chunk.mark, chunk.offset + index) if index else before
-                self._live[ordinal] = Held(ordinal, items[index], cursor)
-            self.skip(chunk)
+            live.values.update({at: items[at - first] for at in wanted[start:stop]})
+            self._arrive(chunk, wanted[start:stop])
             await move_to(ANYWHERE)
 
-    def hold(self, chunk: Chunk) -> Iterator[Held]:
-        """Hold the items of `chunk` one by one, as the caller goes through them."""
-        mark, live, replayable = chunk.mark, self._live, self._replayable
-        for count, value in enumerate(chunk.items, chunk.offset + 1):
-            before = self._cursor
-            ordinal = before[0]
-            live[ordinal] = entry = Held(ordinal, value, before if replayable else None)
-            self._cursor = (ordinal + 1, mark, count)
-            yield entry
+    def hold(self, chunk: Chunk) -> list[Held]:
+        return list(map(Held, self.hold_all(chunk)))
+
+    def hold_all(self, chunk: Chunk) -> list[int]:
+        """Hold the items of `chunk`, and return their ordinals."""
+        first = self._cursor[0]
+        ordinals = list(range(first, first + len(chunk.items)))
+        self._live.values.update(zip(ordinals, chunk.items, strict=True))
+        self._arrive(chunk, ordinals)
+        return ordinals
+
+    def _arrive(self, chunk: Chunk, held: list[int]) -> None:
+        if self._replayable:
+            arrival = (self._cursor, chunk.mark, chunk.offset)
+            self._live.arrivals.update(dict.fromkeys(held, arrival))
+        self.skip(chunk)
 
     def skip(self, chunk: Chunk) -> None:
         """Move past `chunk` without holding it."""
@@ -153,102 +167,97 @@ class Holder:
         position = self.input.position
         self._cursor = (self._cursor[0], lambda _: position(), 0)
 
+    def elements(self, ordinals: list[int]) -> list[Any]:
+        return list(map(self._live.values.__getitem__, ordinals))
+
     def lend(self, entry: Held) -> Any:
         """Return the element, for code that may change it while a state still has to hold it."""
-        value = entry.value
-        if not entry.lent:
-            entry.value, entry.lent = self._keep(value), True
-        return value
+        return self._lend_all([entry.ordinal])[0]
 
-    def release(self, entry: Held) -> Any:
-        # Chained before it is removed: a save on another thread must find it in one or the other.
-        link: Link = [entry, None]
+    def _lend_all(self, ordinals: list[int]) -> list[Any]:
+        values = self.elements(ordinals)
+        if (kept := self._keep(values)) is not values:
+            pairs = zip(ordinals, kept, values, strict=True)
+            if copies := {ordinal: copy for ordinal, copy, value in pairs if copy is not value}:
+                for contents in filter(None, [self._live, *(ref() for ref in self._at_cuts)]):
+                    held = contents.values
+                    held.update({at: copy for at, copy in copies.items() if at in held})
+        return values
+
+    def release(self, entry: Held) -> None:
+        """Stop holding an element that has been lent."""
+        self._let_go([entry.ordinal])
+
+    def release_all(self, ordinals: list[int]) -> list[Any]:
+        """Lend the elements, and stop holding them."""
+        values = self._lend_all(ordinals)
+        self._let_go(ordinals)
+        return values
+
+    def _let_go(self, ordinals: list[int]) -> None:
+        # Chained before they are removed: a save on another thread must find each in one place.
+        live = self._live
+        rows = [list(map(table.__getitem__, ordinals)) if table else [] for table in live.tables]
+        link: Link = [(ordinals, rows), None]
         self._released[1] = link
         self._released = link
-        del self._live[entry.ordinal]
-        self._chained += 1
-        if self._chained > len(self._live) + _FEW:
-            link[1] = self._live.copy()
+        for table in filter(None, live.tables):
+            for ordinal in ordinals:
+                del table[ordinal]
+        self._chained += len(ordinals)
+        if self._chained > len(live.values) + _LEAST_CHAIN:
+            link[1] = copy = live.copy()
+            self._at_cuts = [ref for ref in self._at_cuts if ref()] + [weakref.ref(copy)]
             self._released, self._chained = [None, None], 0
-        return self.lend(entry)
-
-    def release_all(self, entries: Iterable[Held]) -> list[Any]:
-        return [self.release(entry) for entry in entries]
 
     def moment(self, extra: Any = None) -> Moment:
         """Return the present, with the stage's other state, for `state` to work out later."""
         return (self._cursor, self._released, extra)
 
-    def state(self, moment: Moment, tags: dict[int, Any] | None = None) -> State:
-        """Return the state at `moment`. `tags`, by ordinal, stand in for tags that change."""
-        link: Any
+    def state(
+        self, moment: Moment, tags: dict[int, Any] | None = None, gone: Sequence[int] = ()
+    ) -> State:
+        """Return the state at `moment`, had the ordinals that are `gone` been released by then.
+
+        `tags` stand in for tags that change.
+        """
         (read, mark, count), link, extra = moment
-        held, released = self._live.copy(), {}
-        while isinstance(link := link[1], list):
-            released[link[0].ordinal] = link[0]
-        held = (held if link is None else link) | released
-        entries = [held[ordinal] for ordinal in sorted(held) if ordinal < read]
-        saved: dict[str, Any] = {
-            "tags": [each.tag if tags is None else tags.get(each.ordinal) for each in entries]
-        }
-        can_replay = self._replayable and self._context.run.can_replay(self._source)
-        if can_replay and entries and entries[0].before is not None:
-            oldest, mark, count = entries[0].before
-            saved |= {"span": read - oldest, "at": [each.ordinal - oldest for each in entries]}
+        held = self._since(link)
+        ordinals = sorted(held.values.keys() - gone)
+        del ordinals[bisect.bisect_left(ordinals, read) :]
+        saved: dict[str, Any] = {"tags": list(map((tags or held.tags).get, ordinals))}
+        arrival = held.arrivals.get(ordinals[0]) if ordinals else None
+        if arrival and self._context.run.can_replay(self._source):
+            oldest, (before, mark, offset) = ordinals[0], arrival
+            mark, count = before[1:] if oldest == before[0] else (mark, offset + oldest - before[0])
+            saved |= {"span": read - oldest, "at": [ordinal - oldest for ordinal in ordinals]}
         else:
-            saved["values"] = [each.stored() for each in entries]
+            copies = [backup(held.values[ordinal]) for ordinal in ordinals]
+            # One that another thread has lent meanwhile may have changed, but it left a copy.
+            now = self._since(link).values
+            pairs = zip(ordinals, copies, strict=True)
+            saved["values"] = [
+                copy if now[at] is held.values[at] else now[at] for at, copy in pairs
+            ]
         return {**mark(count), self._depth: (saved, extra)}
+
+    def _since(self, link: Any) -> _Contents:
+        """Return all that has been held since `link` was the last, up to the next cut."""
+        held, releases = self._live.copy(), []
+        while isinstance(link := link[1], list):
+            releases.append(link[0])
+        if link is not None:
+            held = link.copy()
+        for ordinals, rows in releases:
+            for table, row in zip(held.tables, rows, strict=True):
+                table.update(zip(ordinals, row, strict=False))
+        return held
 
     def chunk(self, items: Sequence[Any], moments: list[Moment], failed: bool = False) -> Chunk:
         return Chunk(items, lambda count: self.state(moments[count - 1]), failed=failed)
 
 
-class Regrouping(Stage):
-    """A stage that takes elements in one at a time, and gives them out later or in groups."""
-
-    def __init__(self, node: Node, context: Context, state: State) -> None:
-        super().__init__(node, context, state)
-        self.holder = Holder(node.input, node.depth, context, state)
-        self._items: list[Any] = []
-        self._moments: list[Moment] = []
-        self._flushing = False
-
-    def accept(self, entry: Held) -> None:
-        """Take in an element. After a restore it may have a tag, from the first time."""
-        raise NotImplementedError
-
-    def flush(self) -> bool:
-        """Give out one more item now that the input has ended, or return False."""
-        raise NotImplementedError
-
-    def give(self, item: Any) -> None:
-        self._items.append(item)
-        self._moments.append(self.holder.moment(self.extra()))
-
-    def extra(self) -> Any:
-        """Return the stage's other state, which a restore finds in `holder.saved_extra`."""
-
-    async def produce(self, need: int) -> None:
-        holder = self.holder
-        if holder.must_restore:
-            await self._accept_all(await holder.restore())
-        elif self._flushing:
-            await move_to(THREAD)
-            while len(self._items) < _STEP and not self.ended:
-                self.ended = not self.flush()
-        elif (chunk := await holder.input.pull(_STEP)) is None:
-            self._flushing = True
-            holder.input_ended()
-        elif chunk.failed:
-            holder.skip(chunk)
-            self.emit(holder.chunk(list(chunk.items), [holder.moment(self.extra())], failed=True))
-        else:
-            await self._accept_all(holder.hold(chunk), len(chunk.items))
-        if self._items:
-            self.emit(holder.chunk(self._items, self._moments))
-            self._items, self._moments = [], []
-
-    async def _accept_all(self, entries: Iterable[Held], count: int = _STEP) -> None:
-        await move_to(THREAD if count > _FEW else ANYWHERE)
-        for entry in entries:
-            self.accept(entry)
+def earlier(moment: Moment, unread: int, extra: Any = None) -> Moment:
+    """Return `moment` as it was before the last `unread` items of the latest chunk came in."""
+    (read, mark, count), link, _ = moment
+    return (read - unread, mark, count - unread), link, extra

@@ -9,7 +9,8 @@ from aiorun.data.chunk import State
 from aiorun.data.randomness import Seed, Uniform
 from aiorun.data.run import Context
 from aiorun.data.stages.base import Cardinality, Node, Stage, is_count, is_tuple
-from aiorun.data.stages.holding import Held, Regrouping, saved_holding
+from aiorun.data.stages.holding import Held, saved_holding
+from aiorun.data.stages.regrouping import STEP, Progress, Regrouping
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -47,22 +48,43 @@ class ShuffleStage(Regrouping):
         super().__init__(node, context, state)
         self._uniform = Uniform(node.seed.key("buffer", context.epoch))
         self._drawn, self._now = self.holder.saved_extra((0, 0.0))
-        self._heap: list[tuple[float, int, Held]] = []
+        self._heap: list[tuple[float, int]] = []
 
-    def accept(self, entry: Held) -> None:
-        if entry.tag is None:
-            entry.tag = self._now - math.log(1.0 - self._uniform[self._drawn])
-            self._drawn += 1
-        heapq.heappush(self._heap, (entry.tag, entry.ordinal, entry))
-        if len(self._heap) >= self.node.size:
-            self.flush()
+    def resume(self, entries: list[Held]) -> None:
+        self.holder.tags.update(entries)
+        self._heap = [(due, ordinal) for ordinal, due in entries]
+        heapq.heapify(self._heap)
 
-    def flush(self) -> bool:
+    def accept(self, ordinals: list[int]) -> None:
+        heap, tags, now, room = self._heap, self.holder.tags, self._now, self.node.size - 1
+        leaving, draws = [], self._uniform.at(self._drawn, len(ordinals))
+        for ordinal, draw in zip(ordinals, draws, strict=True):
+            tags[ordinal] = due = now - math.log(1.0 - draw)
+            if len(heap) < room:
+                heapq.heappush(heap, (due, ordinal))
+            else:
+                now, first = heapq.heappushpop(heap, (due, ordinal))
+                leaving.append(first)
+        self._drawn += len(ordinals)
+        if leaving:
+            self._give(leaving, displaced=True)
+
+    def flush(self) -> None:
         if not self._heap:
-            return False
-        self._now, _, entry = heapq.heappop(self._heap)
-        self.give(self.holder.release(entry))
-        return True
+            return self.end()
+        count = min(len(self._heap), STEP)
+        self._give([heapq.heappop(self._heap)[1] for _ in range(count)], displaced=False)
+
+    def _give(self, leaving: list[int], displaced: bool) -> None:
+        """If they were `displaced`, each left as one of the latest elements came in."""
+        drawn, times = self._drawn, list(map(self.holder.tags.__getitem__, leaving))
+
+        def after(index: int) -> Progress:
+            unread = len(leaving) - 1 - index if displaced else 0
+            return Progress(unread, index + 1, (drawn - unread, times[index]))
+
+        self._now = times[-1]
+        self.give(self.holder.elements(leaving), leaving, after)
 
     def extra(self) -> Any:
         return (self._drawn, self._now)
