@@ -1,6 +1,7 @@
 """Makes the steps behind `Dataset`'s methods, and refuses bad arguments."""
 
 import bisect
+import itertools
 import math
 import os
 from collections.abc import Callable, Iterable, Sequence
@@ -195,7 +196,7 @@ def repeated(node: Node, count: int | None) -> Node:
 
 def concatenated(datasets: Iterable[Any]) -> Node:
     parts = [n.inputs if isinstance(n, Concatenate) else (n,) for n in nodes_of(datasets)]
-    return Concatenate(inputs=sum(parts, ()))
+    return Concatenate(inputs=tuple(itertools.chain(*parts)))
 
 
 def mixed(

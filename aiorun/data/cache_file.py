@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from aiorun.data import codec, columns
-from aiorun.data.chunk import CHUNK_BYTES, MAX_CHUNK
+from aiorun.data.chunk import CHUNK_BYTES
 from aiorun.data.elements import size_of
 from aiorun.data.fingerprint import fingerprint
 from aiorun.data.stages.base import Node, is_tuple
@@ -24,6 +24,7 @@ from aiorun.errors import DataLossError, InvalidArgumentError
 
 _MAGIC = b"AIORCACHE\n"
 _FRAME = struct.Struct("<QQ")  # the size of the bytes that follow, and how many elements they hold
+_LEAST_COUNT, _LEAST_BYTES = 256, CHUNK_BYTES // 4  # smaller chunks wait to share a frame
 
 
 class CacheFile:
@@ -126,8 +127,8 @@ class _FileShelf:
         self._waiting_count += len(items)
         self._waiting_bytes += size_of(items)
         # The first frames are short, so an element that cannot be stored is refused at once.
-        full = self._waiting_count > min(self._written, MAX_CHUNK)
-        if full or self._waiting_bytes >= CHUNK_BYTES:
+        full = self._waiting_count > min(self._written, _LEAST_COUNT)
+        if full or self._waiting_bytes >= _LEAST_BYTES:
             self._waiting.append(items)
             self._write_waiting()
         else:
@@ -135,8 +136,8 @@ class _FileShelf:
 
     def _write_waiting(self) -> None:
         items = columns.concatenate(self._waiting)
-        packed = columns.pack(items)
-        self._write_frame(list(items) if packed is None else (packed.tree,), len(items))
+        tree = columns.transposed(items)
+        self._write_frame(tree if type(tree) is list else (tree,), len(items))
         self._written += len(items)
         self._waiting, self._waiting_count, self._waiting_bytes = [], 0, 0
 
@@ -158,12 +159,13 @@ class _FileShelf:
 
 def _as_run(value: Any, count: int) -> Sequence[Any]:
     """Return a frame's elements: a list of them, or a tuple that holds them as columns."""
-    if type(value) is list and len(value) == count:
-        return value
-    if is_tuple(value, 1):
-        lengths = {getattr(leaf, "shape", ())[:1] for leaf in columns.leaves(value[0])}
-        if lengths == {(count,)}:
-            return columns.Columns(value[0], count)
+    tree = value[0] if is_tuple(value, 1) else value
+    lengths = {
+        (len(leaf),) if type(leaf) is list else getattr(leaf, "shape", ())[:1]
+        for leaf in columns.leaves(tree)
+    }
+    if lengths == {(count,)}:
+        return columns.untransposed(tree, count)
     raise DataLossError("a frame does not hold what it claims")
 
 

@@ -2,12 +2,21 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 
-from aiorun.data.columns import Columns, children, is_branch, leaves, map_leaves, rebuild, rows_like
+from aiorun.data.columns import (
+    Columns,
+    copy_column,
+    is_branch,
+    is_tensor,
+    leaves,
+    map_leaves,
+    rebuild,
+    untransposed,
+)
 from aiorun.errors import InvalidArgumentError
 
 _NUMERIC = (int, float, complex, np.number, np.bool_, np.datetime64, np.ndarray)
@@ -15,14 +24,9 @@ _NUMERIC = (int, float, complex, np.number, np.bool_, np.datetime64, np.ndarray)
 
 def stack(items: Sequence[Any]) -> Any:
     """Stack arrays, tensors and numbers, through tuples and dicts. Anything else goes in lists."""
-    if type(items) is Columns and all(_stacks(leaf) for leaf in leaves(items.tree)):
-        return map_leaves(lambda array: _native(np.array(array, order="C")), items.tree)
+    if type(items) is Columns and all(map(_stacks, leaves(items.tree))):
+        return map_leaves(lambda column: _native(copy_column(column)), items.tree)
     return _through_structure(lambda column, _: _stack(column), list(items), None)
-
-
-def is_tensor(value: object) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
 
 
 def _native(batch: Any) -> Any:
@@ -32,8 +36,8 @@ def _native(batch: Any) -> Any:
     return batch
 
 
-def _stacks(column: np.ndarray) -> bool:
-    return column.ndim > 1 or column.dtype.kind in "biufcmM"
+def _stacks(column: Any) -> bool:
+    return column.ndim > 1 or is_tensor(column) or column.dtype.kind in "biufcmM"
 
 
 def _stack(column: list[Any]) -> Any:
@@ -73,7 +77,8 @@ def _pad(column: list[Any], options: tuple[Any, Any]) -> Any:
     if not (tensors or isinstance(column[0], (list, np.ndarray))):
         return _stack(column)
     arrays = column if tensors else [np.asarray(item) for item in column]
-    sizes = (len(arrays), *_padded_shape(arrays, shape))
+    shapes = [array.shape for array in arrays]
+    sizes = (len(arrays), *_padded_shape(shapes, shape))
     if tensors:
         batch = column[0].new_full(sizes, value or 0)
     else:
@@ -81,14 +86,19 @@ def _pad(column: list[Any], options: tuple[Any, Any]) -> Any:
         typed = [a for a, item in zip(arrays, column, strict=True) if a.size or item is a]
         batch = _filled(sizes, np.result_type(*{array.dtype for array in typed or arrays}), value)
     for index, array in enumerate(arrays):
-        batch[(index, *map(slice, array.shape))] = array
+        batch[(index, *_corner(shapes[index]))] = array
     return batch
 
 
-def _padded_shape(arrays: list[Any], shape: Any) -> list[int]:
-    if len(ranks := {array.ndim for array in arrays}) > 1:
+@lru_cache(1024)
+def _corner(shape: tuple[int, ...]) -> tuple[slice, ...]:
+    return tuple(map(slice, shape))
+
+
+def _padded_shape(shapes: list[tuple[int, ...]], shape: Any) -> list[int]:
+    if len(ranks := set(map(len, shapes))) > 1:
         raise InvalidArgumentError(f"cannot pad arrays that have {sorted(ranks)} axes to one shape")
-    needed = [max(sizes) for sizes in zip(*(array.shape for array in arrays), strict=True)]
+    needed = [max(sizes) for sizes in zip(*shapes, strict=True)]
     wanted: Any = (
         [None] * len(needed) if shape is None else [shape] if np.isscalar(shape) else shape
     )
@@ -117,13 +127,16 @@ def _through_structure(
     first = items[0]
     if not is_branch(first):
         return combine(items, options)
-    keys = list(first) if isinstance(first, dict) else range(len(first))
-    for item in items:
-        if not _alike(first, item):
-            raise InvalidArgumentError(
-                f"cannot batch {_describe(first)} with {_describe(item)}: give the elements one "
-                "structure, or use batch(size, collate=list) to keep them apart"
-            )
+    keys: Any = first.keys() if isinstance(first, dict) else range(len(first))
+    if isinstance(first, dict):
+        unlike = [item for item in items if not isinstance(item, dict) or item.keys() != keys]
+    else:
+        unlike = [item for item in items if not isinstance(item, tuple) or len(item) != len(first)]
+    if unlike:
+        raise InvalidArgumentError(
+            f"cannot batch {_describe(first)} with {_describe(unlike[0])}: give the elements one "
+            "structure, or use batch(size, collate=list) to keep them apart"
+        )
     for option in options or ():
         _check_follows(first, option)
     parts = []
@@ -146,12 +159,6 @@ def _option_for(key: Any, option: Any) -> Any:
     return option[key] if isinstance(option, tuple) and isinstance(key, int) else option
 
 
-def _alike(first: Any, other: Any) -> bool:
-    if isinstance(first, dict):
-        return isinstance(other, dict) and first.keys() == other.keys()
-    return isinstance(other, tuple) and len(first) == len(other)
-
-
 def _describe(item: Any) -> str:
     if isinstance(item, dict):
         return f"a dict with keys {list(item)}"
@@ -160,6 +167,8 @@ def _describe(item: Any) -> str:
 
 def unstack(batch: Any) -> Sequence[Any]:
     """Return the elements of `batch`."""
+    if type(batch) is list:
+        return batch.copy()
     columns = leaves(batch)
     for column in columns:
         if hasattr(column, "columns"):  # iterating over a data frame gives only their names
@@ -175,8 +184,4 @@ def unstack(batch: Any) -> Sequence[Any]:
     lengths = set(map(len, columns))
     if len(lengths) != 1:
         raise InvalidArgumentError(f"a batch's parts must have one length, not {sorted(lengths)}")
-    if all(type(column) is np.ndarray for column in columns):
-        return Columns(batch, lengths.pop(), borrowed=True)
-    if not is_branch(batch):
-        return list(batch)
-    return list(rows_like(batch, [unstack(part) for part in children(batch)]))
+    return untransposed(batch, lengths.pop(), borrowed=True)

@@ -1,6 +1,7 @@
 """Many elements of one structure and shape, kept as one array for each part."""
 
 import itertools
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 
 
 class Columns(Sequence[Any]):
-    """An array, or a nested tuple or dict of arrays, read as a sequence along the first axis.
+    """An array or tensor, or nested tuples and dicts of them, as a sequence along the first axis.
 
     Rows of the user's own arrays (`borrowed`) are views, as in a plain loop. Other rows are
     copies, so that keeping one does not keep its whole chunk alive.
@@ -36,8 +37,8 @@ class Columns(Sequence[Any]):
 
     def _rows(self, tree: Any) -> Iterator[Any]:
         if not is_branch(tree):
-            copy = not self.borrowed and tree.ndim > 1
-            return map(np.ndarray.copy, tree) if copy else iter(tree)
+            copies = not self.borrowed and (tree.ndim > 1 or is_tensor(tree))
+            return map(copy_column, tree) if copies else iter(tree)
         parts = [self._rows(part) for part in children(tree)]
         if not parts:
             return (rebuild(tree, ()) for _ in range(self._length))
@@ -46,6 +47,33 @@ class Columns(Sequence[Any]):
     def gather(self, indices: Sequence[int] | np.ndarray) -> "Columns":
         chosen = np.asarray(indices, np.intp)
         return Columns(map_leaves(lambda array: array[chosen], self.tree), len(chosen))
+
+
+def pick(items: Sequence[Any], indices: Sequence[int] | np.ndarray) -> Sequence[Any]:
+    if type(items) is Columns:
+        return items.gather(indices)
+    return [items[index] for index in np.asarray(indices).tolist()]
+
+
+def is_tensor(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def is_column(value: Any) -> bool:
+    """Whether `value` is a plain array, or a tensor that is just as plain."""
+    if type(value) is np.ndarray:
+        return True
+    if (torch := sys.modules.get("torch")) is None or type(value) is not torch.Tensor:
+        return False
+    special = value.requires_grad or value.is_nested or value.is_quantized
+    return value.is_cpu and value.layout is torch.strided and not special
+
+
+def copy_column(column: Any) -> Any:
+    if type(column) is np.ndarray:
+        return column.copy()
+    return column.clone(memory_format=sys.modules["torch"].contiguous_format)
 
 
 def is_branch(value: object) -> bool:
@@ -92,13 +120,18 @@ def concatenate(runs: list[Sequence[Any]]) -> Sequence[Any]:
     if len(blocks) < len(runs) or len({_layout(block.tree) for block in blocks}) > 1:
         return list(itertools.chain.from_iterable(runs))
     arrays = zip(*(leaves(block.tree) for block in blocks), strict=True)
-    tree = map_leaves(lambda leaf: np.concatenate(next(arrays), dtype=leaf.dtype), blocks[0].tree)
-    return Columns(tree, sum(map(len, blocks)))
+    return Columns(map_leaves(lambda _: _join(next(arrays)), blocks[0].tree), sum(map(len, blocks)))
+
+
+def _join(parts: tuple[Any, ...]) -> Any:
+    if type(parts[0]) is np.ndarray:
+        return np.concatenate(parts, dtype=parts[0].dtype)
+    return sys.modules["torch"].cat(parts)
 
 
 def _layout(tree: Any) -> object:
     if not is_branch(tree):
-        return tree.dtype, tree.shape[1:]
+        return type(tree), tree.dtype, tree.shape[1:]
     keys = tuple(tree) if isinstance(tree, dict) else type(tree)
     return keys, *map(_layout, children(tree))
 
@@ -107,28 +140,40 @@ def pack(items: Sequence[Any]) -> Columns | None:
     """Return `items` as columns, if the rows of those would be just the same as `items`."""
     if type(items) is Columns:
         return items
-    tree = _pack(items)
-    return None if tree is None else Columns(tree, len(items))
+    tree = transposed(items)
+    return None if list in map(type, leaves(tree)) else Columns(tree, len(items))
 
 
-def _pack(items: Sequence[Any]) -> Any:
+def transposed(items: Sequence[Any]) -> Any:
+    """Return the structure that `items` share, with a column for each part: an array or a list."""
+    if type(items) is Columns:
+        return items.tree
     first = items[0]
     kind = type(first)
     numeric = issubclass(kind, (np.number, np.bool_))
-    if not (numeric or kind in (np.ndarray, tuple, dict)) or len(set(map(type, items))) > 1:
-        return None
+    if not (numeric or kind in (tuple, dict) or is_column(first)) or len(set(map(type, items))) > 1:
+        return list(items)
     if numeric:
-        return np.array(items) if first.dtype.kind in "biufc" else None
+        return np.array(items) if first.dtype.kind in "biufc" else list(items)
     if kind is np.ndarray:
         layouts = {(item.dtype, item.shape, item.flags.c_contiguous) for item in items}
         alike = layouts == {(first.dtype, first.shape, True)}
         usable = alike and first.ndim and first.dtype.kind in "biufc"
-        return np.array(items, first.dtype) if usable else None
+        return np.array(items, first.dtype) if usable else list(items)
+    if not is_branch(first):
+        alike = all(is_column(item) and item.is_contiguous() for item in items)
+        alike = alike and len({(item.dtype, item.shape) for item in items}) == 1
+        return sys.modules["torch"].stack(list(items)) if alike else list(items)
     if not first or len(set(map(len if kind is tuple else tuple, items))) > 1:
-        return None
-    parts = []
-    for column in zip(*map(children, items), strict=True):
-        parts.append(_pack(column))
-        if parts[-1] is None:
-            return None
-    return rebuild(first, parts)
+        return list(items)
+    parts = zip(*(items if kind is tuple else map(dict.values, items)), strict=True)
+    return rebuild(first, [transposed(part) for part in parts])
+
+
+def untransposed(tree: Any, length: int, borrowed: bool = False) -> Sequence[Any]:
+    """Return the elements that a structure of columns holds."""
+    if all(map(is_column, leaves(tree))):
+        return Columns(tree, length, borrowed)
+    if not is_branch(tree):
+        return list(tree)
+    return list(rows_like(tree, [untransposed(part, length, borrowed) for part in children(tree)]))

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from aiorun.data import codec_classes
+from aiorun.data.chunk import CHUNK_BYTES, MAX_CHUNK
 from aiorun.data.columns import Columns, leaves, rebuild
 
 _DEPTH = 4  # containers nested deeper than this are not looked into
@@ -23,6 +24,11 @@ def size_of(items: Sequence[Any], depth: int = _DEPTH) -> int:
         return _size_of_one(items[0], depth)
     sample = items[:: len(items) // _SAMPLE + 1]
     return sum([_size_of_one(item, depth) for item in sample]) * len(items) // (len(sample) or 1)
+
+
+def fitting(items: Sequence[Any]) -> int:
+    """Return how many elements like `items` make a chunk."""
+    return max(1, min(MAX_CHUNK, CHUNK_BYTES * len(items) // (size_of(items) or 1)))
 
 
 def _size_of_one(item: Any, depth: int) -> int:
@@ -61,7 +67,10 @@ def detach(item: Any, depth: int = _DEPTH, objects: bool = False) -> Any:
     if kind is dict:
         if ATOMS.issuperset(map(type, item.values())):
             return item.copy()
-        return {key: detach(value, depth - 1, objects) for key, value in item.items()}
+        return {
+            key: value if type(value) in ATOMS else detach(value, depth - 1, objects)
+            for key, value in item.items()
+        }
     if kind is list or kind is tuple or (isinstance(item, tuple) and hasattr(item, "_make")):
         if ATOMS.issuperset(map(type, item)):
             return item.copy() if kind is list else item

@@ -51,6 +51,7 @@ def path(tmp_path):
         [None, "a", b"b", (1, [2.0]), {"k": {3}}, Box(1)],
         [{"x": np.full(3, i, np.float32), "y": np.int8(i)} for i in range(40)],
         [np.arange(i) for i in range(9)],
+        [{"x": np.full(2, i), "id": i, "more": (f"n{i}", [i], (), {})} for i in range(20)],
     ],
 )
 async def test_a_finished_pass_is_served_from_the_file(path, items):
@@ -70,6 +71,19 @@ def test_a_change_made_further_down_does_not_reach_the_file(path):
 
     dataset = Dataset.range(20).map(lambda x: Box(x)).cache(path, key="a").map(empty)
     assert list(dataset) == list(dataset) == list(range(20))
+
+
+@pytest.mark.parametrize("count", [3, 3000])
+async def test_changes_to_the_rows_served_from_memory_do_not_reach_it(count):
+    rows = np.arange(2 * count).reshape(count, 2)
+    dataset = Dataset.from_arrays(rows.copy()).cache()
+    for _ in range(3):
+        assert np.array_equal(served := await dataset.to_list(), rows)
+        for row in served:
+            row += 1
+    async with dataset.iterator() as it:
+        await read(it, count - 2)
+        assert await outcomes(dataset, state=await it.save()) == rows[-2:].tolist()
 
 
 def scaled(factor):

@@ -326,6 +326,25 @@ def test_unique_compares_sets_and_arrays_of_objects_by_content():
     assert len(list(Dataset.from_iterable(items).unique())) == 2
 
 
+def test_a_tensors_rows_are_shuffled_joined_and_batched_like_an_arrays():
+    torch = pytest.importorskip("torch")
+    x, y = np.arange(600.0).reshape(3, 200).T, np.arange(200)
+
+    def through(*arrays):
+        rows = Dataset.from_arrays(*arrays)
+        mixed = rows.concatenate(rows.skip(190)).shuffle(seed=1).cache().repeat(2)
+        return mixed.batch(7), mixed.map(lambda row: row[0] + row[1], pure=True)
+
+    batches, sums = through(x, y)
+    tensor_batches, tensor_sums = through(torch.from_numpy(x), torch.from_numpy(y))
+    assert [row.tolist() for row in tensor_sums] == plain(list(sums))
+    for (rows, labels), expected in zip(tensor_batches, batches, strict=True):
+        assert rows.is_contiguous() and (rows.tolist(), labels.tolist()) == plain(expected)
+        assert rows[:, 0].tolist() == labels.tolist()
+        rows += 1
+    assert x[:, 0].tolist() == y.tolist()
+
+
 def test_tensors_are_padded_and_compared_by_content():
     torch = pytest.importorskip("torch")
     tensors = Dataset.from_iterable([torch.ones(n, dtype=torch.bfloat16) for n in (1, 2, 1)])

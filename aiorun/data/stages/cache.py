@@ -7,8 +7,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
 from aiorun.data.checkpoint import are_seeds_of, reseeded, unseeded_values
-from aiorun.data.chunk import CHUNK_BYTES, Chunk, State
-from aiorun.data.elements import detach, size_of
+from aiorun.data.chunk import Chunk, State
+from aiorun.data.columns import Columns, copy_column, leaves, map_leaves
+from aiorun.data.elements import detach, fitting
 from aiorun.data.places import THREAD, move_to
 from aiorun.data.run import Context
 from aiorun.data.stages.base import Cardinality, Node, Source, Stage, is_count, is_tuple
@@ -16,7 +17,7 @@ from aiorun.data.stages.batch import Batch
 from aiorun.data.stages.map import Map
 from aiorun.errors import DataLossError, FailedPreconditionError, add_note
 
-_STEP = 512  # elements copied in one go
+_STEP = 1024  # elements copied in one go
 _FEW = 16  # too few to be worth leaving the loop for
 
 
@@ -60,31 +61,45 @@ class Memory:
 
 
 class _MemoryShelf:
+    """Keeps runs of elements. Long columns stay columns, for the steps that are quick on them."""
+
     def __init__(self, store: Memory) -> None:
         self._store = store
-        self._items: list[Any] = []
+        self._runs: list[Any] = []
 
     def look(self) -> Origin | None:
-        origin, self._items = self._store.finished or (None, [])
+        origin, self._runs = self._store.finished or (None, [])
         return origin
 
     def read(self, start: int) -> Iterator[Sequence[Any]]:
-        while run := self._items[start : start + _STEP]:
-            del run[1 + CHUNK_BYTES * len(run) // size_of(run) :]
-            start += len(run)
-            yield list(map(detach, run))
+        for run in self._runs:
+            while part := run[start : start + _STEP]:
+                part = part[: fitting(part)]
+                start += len(part)
+                yield _copied(part)
+            start -= len(run)
 
     def begin(self, origin: Origin) -> None:
-        self._origin, self._items = origin, []
+        self._origin, self._runs = origin, []
 
     def add(self, items: Sequence[Any]) -> None:
-        self._items += map(detach, items)
+        run = _copied(items if len(items) > _FEW else list(items))
+        if type(run) is list and self._runs and type(self._runs[-1]) is list:
+            self._runs[-1] += run
+        else:
+            self._runs.append(run)
 
     def finish(self) -> None:
-        self._store.finished = (self._origin, self._items)
+        self._store.finished = (self._origin, self._runs)
 
     def close(self) -> None:
-        self._items = []
+        self._runs = []
+
+
+def _copied(items: Sequence[Any]) -> Sequence[Any]:
+    if type(items) is Columns and all(leaf.dtype != object for leaf in leaves(items.tree)):
+        return Columns(map_leaves(copy_column, items.tree), len(items))
+    return list(map(detach, items))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from aiorun.data.chunk import MAX_CHUNK, Chunk, State
+from aiorun.data.columns import pick
 from aiorun.data.randomness import Seed, Uniform
 from aiorun.data.run import Context
 from aiorun.data.stages.base import Cardinality, Node, Stage, count_of, is_count
@@ -123,11 +124,10 @@ class SampleStage(Counting):
             return self.end()
         # A failure counts, so that an error on one pass does not move later elements across.
         chunk = self.count(chunk, failures_too=True)
-        items = list(chunk.items)
-        draws = enumerate(self._uniform.at(before, len(items)))
+        draws = enumerate(self._uniform.at(before, len(chunk.items)))
         kept = [index for index, draw in draws if low <= draw < high]
         if kept:
-            self.emit(chunk if chunk.failed else chunk.selected([items[i] for i in kept], kept))
+            self.emit(chunk if chunk.failed else chunk.selected(pick(chunk.items, kept), kept))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from aiorun.data.chunk import CHUNK_BYTES, State
-from aiorun.data.collate import is_tensor
+from aiorun.data.columns import is_tensor
 from aiorun.data.elements import ATOMS
 from aiorun.data.run import Context
 from aiorun.data.stages.base import Cardinality, Node, Stage, count_of, is_count, is_tuple

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from aiorun.data.chunk import CHUNK_BYTES, MAX_CHUNK, Chunk, State
-from aiorun.data.columns import Columns
-from aiorun.data.elements import size_of
+from aiorun.data.chunk import MAX_CHUNK, Chunk, State
+from aiorun.data.columns import concatenate, pick
+from aiorun.data.elements import fitting
 from aiorun.data.formats.listing import Listing
 from aiorun.data.places import THREAD, move_to
 from aiorun.data.randomness import Seed, permute
@@ -22,9 +22,14 @@ from aiorun.data.stages.base import Cardinality, Node, Source, Stage, is_count
 
 Indices = range | np.ndarray
 
+_SAMPLE = 8
+_LONGEST_FIRST_RUN = 128  # so that the first element comes soon, and a short input in one piece
+
 
 class RandomAccess(Node):
     """A step that can give any of its elements. In a chain of these, only the last is opened."""
+
+    inputs: tuple["RandomAccess", ...]
 
     @property
     def length(self) -> int:
@@ -37,6 +42,11 @@ class RandomAccess(Node):
     def instant(self) -> bool:
         """Whether reading a run of elements is quick enough for the loop."""
         return False
+
+    @cached_property
+    def first_run(self) -> int:
+        """How many elements to read before their size is known."""
+        return min((part.first_run for part in self.inputs), default=_SAMPLE)
 
     def accepts(self, saved: Any) -> bool:
         return is_count(saved)
@@ -61,7 +71,7 @@ class Reader(Source):
     def __init__(self, node: RandomAccess, context: Context, state: State) -> None:
         super().__init__(node, context, state)
         self._next: int = state.get(node.depth, 0)
-        self._size = 8
+        self._size = node.first_run
 
     async def produce(self, need: int) -> None:
         node, start = self.node, self._next
@@ -71,8 +81,10 @@ class Reader(Source):
             return self.end()
         items = node.read(range(start, min(start + self._size, node.length)), self.context.epoch)
         self._next += len(items)
-        self._size = max(1, min(MAX_CHUNK, CHUNK_BYTES * len(items) // (size_of(items) or 1)))
         self.emit(Chunk(items, lambda count: {node.depth: count}, start))
+        if self._next == node.length:
+            return self.end()
+        self._size = fitting(items)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -95,6 +107,10 @@ class Items(RandomAccess):
     @property
     def instant(self) -> bool:
         return True
+
+    @cached_property
+    def first_run(self) -> int:
+        return min(fitting(self.data[:_SAMPLE]), _LONGEST_FIRST_RUN)
 
     def read(self, indices: Indices, epoch: int) -> Sequence[Any]:
         return _pick(self.data, indices)
@@ -230,20 +246,23 @@ class Joined(RandomAccess):
     def describe(self) -> str:
         return f"concatenate({len(self.inputs)} datasets)"
 
+    @cached_property
+    def _starts(self) -> np.ndarray:
+        return np.cumsum([0, *(part.length for part in self.inputs)])
+
     @property
     def length(self) -> int:
-        return sum(part.length for part in self.inputs)
+        return int(self._starts[-1])
 
     def read(self, indices: Indices, epoch: int) -> Sequence[Any]:
-        wanted, start = _as_array(indices), 0
-        items: list[Any] = [None] * len(wanted)
-        for part in self.inputs:
-            places = np.flatnonzero((start <= wanted) & (wanted < start + part.length))
-            found = part.read(wanted[places] - start, epoch)
-            for place, item in zip(places.tolist(), found, strict=True):
-                items[place] = item
-            start += part.length
-        return items
+        order = np.argsort(wanted := _as_array(indices))
+        wanted, starts = wanted[order], self._starts
+        cuts = np.searchsorted(wanted, starts)  # where each input's indices begin
+        runs = [
+            self.inputs[at].read(wanted[cuts[at] : cuts[at + 1]] - starts[at], epoch)
+            for at in np.flatnonzero(np.diff(cuts)).tolist()
+        ]
+        return pick(concatenate(runs), np.argsort(order))
 
 
 def _as_array(indices: Indices) -> np.ndarray:
@@ -255,6 +274,4 @@ def _as_array(indices: Indices) -> np.ndarray:
 def _pick(data: Sequence[Any], indices: Indices) -> Sequence[Any]:
     if isinstance(indices, range):
         return data[indices.start : indices.stop : indices.step]
-    if isinstance(data, Columns):
-        return data.gather(indices)
-    return [data[index] for index in indices.tolist()]
+    return pick(data, indices)

@@ -17,7 +17,7 @@ from aiorun.data.stages.base import Cardinality, Node, Stage, check_own
 from aiorun.data.steps import Step
 from aiorun.graph.purity import all_immutable
 
-_STEP = 512  # elements that a pure function may run ahead by
+_STEP = 1024  # elements that a pure function may run ahead by
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -113,4 +113,5 @@ def _state_after(known: list[Any], last: Callable[[], Any], count: int) -> Any:
 
 
 def _is_immutable(state: Any) -> bool:
-    return type(state) in ATOMS or all_immutable([state])
+    flat = type(state) in ATOMS or (type(state) is tuple and ATOMS.issuperset(map(type, state)))
+    return flat or all_immutable([state])

@@ -133,17 +133,19 @@ class ConcatenateStage(InTurn):
         turn, inner, objects = state.get(0, (0, {}, []))
         for finished, saved in zip(node.inputs, objects, strict=False):
             finished.load_objects(saved)
-        self._objects: list[list[object]] = objects
+        self._objects: list[list[object]] = objects.copy()  # only ever added to
         super().__init__(node, context, state, turn, inner)
 
     def pipeline(self) -> tuple[Node, int] | None:
         inputs = self.node.inputs
         if len(self._objects) < self.turn:
-            self._objects = [*self._objects, inputs[self.turn - 1].save_objects()]
+            self._objects.append(inputs[self.turn - 1].save_objects())
         return (inputs[self.turn], self.context.epoch) if self.turn < len(inputs) else None
 
     def marked(self, chunk: Chunk) -> Chunk:
         turn, mark, objects = self.turn, chunk.mark, self._objects
-        return Chunk(
-            chunk.items, lambda count: {0: (turn, mark(count), objects)}, chunk.offset, chunk.failed
-        )
+
+        def nested(count: int) -> State:
+            return {0: (turn, mark(count), objects[:turn])}
+
+        return Chunk(chunk.items, nested, chunk.offset, chunk.failed)
