@@ -17,7 +17,7 @@ from typing import IO, Any
 from aiorun.data import codec, columns
 from aiorun.data.chunk import CHUNK_BYTES
 from aiorun.data.elements import size_of
-from aiorun.data.fingerprint import fingerprint
+from aiorun.data.fingerprint import changeable_part, fingerprint
 from aiorun.data.stages.base import Node, is_tuple
 from aiorun.data.stages.cache import Origin, Shelf
 from aiorun.errors import DataLossError, InvalidArgumentError
@@ -26,18 +26,23 @@ _MAGIC = b"AIORCACHE\n"
 _FRAME = struct.Struct("<QQ")  # the size of the bytes that follow, and how many elements they hold
 _LEAST_COUNT, _LEAST_BYTES = 256, CHUNK_BYTES // 4  # smaller chunks wait to share a frame
 
+# A pass may change what its own functions hold, such as a count of calls, and is no staler for
+# that. So for each file that this process wrote: its label, and the label just after the pass.
+_labels: dict[Path, tuple[list[str], list[str]]] = {}
+
 
 class CacheFile:
     def __init__(self, path: str | os.PathLike[str], key: object) -> None:
         if key is None:
             raise InvalidArgumentError(
-                "a cache on disk needs key=, such as key='v1': aiorun cannot see that a model or "
-                "a called function has changed, so change the key when they do"
+                "a cache on disk needs key=, such as key='v1': aiorun cannot see that a service "
+                "or a library has changed, so change the key when they do"
             )
         if not isinstance(key, str):
             raise TypeError(f"key must be a string, not {key!r}")
         self.path = Path(path).expanduser().absolute()
         self.key = key
+        self.label: list[str] | None = None  # of the last pass that it wrote
         if self.path.is_dir():
             raise InvalidArgumentError(f"{self.path} is a folder: name a file in it")
 
@@ -50,7 +55,7 @@ class CacheFile:
 
 class _FileShelf:
     def __init__(self, store: CacheFile, pipeline: Node) -> None:
-        self._key = store.key
+        self._store = store
         self._pipeline = pipeline
         self._path = store.path
         self._files = contextlib.ExitStack()
@@ -58,7 +63,13 @@ class _FileShelf:
         self._waiting_count = self._waiting_bytes = self._written = 0
 
     def look(self) -> Origin | None:
-        self._label = [self._key, fingerprint(self._pipeline)]
+        store = self._store
+        self._label = [store.key, *fingerprint(self._pipeline)]
+        fresh = [self._label]
+        if (written := _labels.get(self._path)) and written[1] == self._label:
+            fresh.append(written[0])
+        if store.label and self._pipeline.one_shot:  # it cannot be made again
+            fresh.append(store.label)
         try:
             self._file: IO[bytes] = self._files.enter_context(self._path.open("rb"))
         except FileNotFoundError:
@@ -69,7 +80,7 @@ class _FileShelf:
             )
         with contextlib.suppress(DataLossError):  # then it is as good as stale
             header = self._read_value(self._read_frame()[0])
-            if is_tuple(header, 2) and header[0] == self._label and is_tuple(header[1], 2):
+            if is_tuple(header, 2) and header[0] in fresh and is_tuple(header[1], 2):
                 return Origin(*header[1])
         return None
 
@@ -152,6 +163,10 @@ class _FileShelf:
         self._file.flush()
         os.fsync(self._file.fileno())
         self._partial.replace(self._path)
+        self._store.label = label = self._label
+        _labels.pop(self._path, None)
+        if (after := [*label[:2], *changeable_part(self._pipeline)]) != label:
+            _labels[self._path] = label, after
 
     def close(self) -> None:
         self._files.close()

@@ -391,7 +391,7 @@ class Dataset(Pipeline, Generic[T]):
         """Keep the first pass that ends with no error, and serve later passes from it.
 
         It is kept in memory, or in the file at `path`. That is made again when the steps, their
-        source or `key` change. Change the key when anything that the functions call does.
+        source, what their functions hold or `key` change. Change the key when a service does.
         """
         return Dataset(building.cached(self.node, path, key))
 

@@ -42,7 +42,7 @@ def _size_of_one(item: Any, depth: int) -> int:
         parts = item
     elif isinstance(item, dict):
         parts = list(item.values())
-    elif hasattr(item, "getbands"):  # a Pillow image keeps its pixels out of Python's sight
+    elif hasattr(type(item), "getbands"):  # a Pillow image keeps its pixels out of Python's sight
         return int(4 * item.width * item.height)
     elif slots := getattr(type(item), "__slots__", None):
         parts = [getattr(item, name, None) for name in slots]

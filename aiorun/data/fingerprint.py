@@ -3,128 +3,283 @@
 When in doubt it differs, which only costs a pass. What it cannot see is left to the cache's key.
 """
 
+import argparse
 import contextlib
-import dis
+import copyreg
+import functools
 import hashlib
-import operator
+import io
+import logging
 import os
-import re
+import secrets
 import stat
+import sys
 import types
-from collections.abc import Iterator
-from functools import partial
+from collections import deque
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from aiorun.data import codec
 from aiorun.data.checkpoint import identity
-from aiorun.data.columns import Columns
+from aiorun.data.columns import Columns, is_tensor, transposed
+from aiorun.data.elements import fitting
+from aiorun.data.pipeline import Pipeline
 from aiorun.data.stages.base import Node
-from aiorun.errors import ResourceExhaustedError
+from aiorun.data.stages.indexed import RandomAccess
+from aiorun.data.stages.iterated import Iterated
+from aiorun.data.stages.map import Map
+from aiorun.data.vectorize.inspection import loaded_names
+from aiorun.functions.function import Function
+from aiorun.functions.kernel import Setup
 from aiorun.functions.op import Op
-from aiorun.graph.purity import all_immutable
+from aiorun.workers.by_value import _is_users, cell_values
+
+logger = logging.getLogger("aiorun.data")
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range})
-_DEPTH = 32
+_CONTAINERS = (dict, list, tuple, set, deque, types.SimpleNamespace, argparse.Namespace)
 _STEP = 4096  # items hashed in one go: the loop waits for the GIL meanwhile
+_FEW = 16
 
 
-def fingerprint(node: Node) -> str:
-    contents = [each.contents() for each in node.walk() if not each.is_noop]
-    return _digest([identity(node), [each for each in contents if each is not None]], ())
+def fingerprint(node: Node) -> list[str]:
+    """Return a digest of the steps and of all that cannot change as they run, then of the rest."""
+    fixed = [each.contents() for each in _steps(node) if not _may_change_itself(each)]
+    whole = _digest([identity(node), [each for each in fixed if each is not None]])
+    return [whole, *changeable_part(node)]
 
 
-def _digest(value: Any, inside: tuple[int, ...]) -> str:
-    digest = hashlib.sha256()
-    for piece in _pieces(value, inside):
-        digest.update(piece.encode() if isinstance(piece, str) else piece)
-    return digest.hexdigest()
+def changeable_part(node: Node) -> list[str]:
+    """Return the end of the fingerprint: what a pass may itself change, as a count of calls."""
+    return [_digest(_contents(each)) for each in _steps(node) if _may_change_itself(each)]
 
 
-def _pieces(value: Any, inside: tuple[int, ...]) -> Iterator[Any]:
-    yield f"<{type(value).__name__} "
-    if type(value) in _ATOMS:
-        yield ascii(value)
-    elif id(value) not in inside and len(inside) < _DEPTH:
-        inside = (*inside, id(value))
-        if isinstance(value, list | tuple):
-            for start in range(0, len(value), _STEP):
-                if _ATOMS.issuperset(map(type, run := value[start : start + _STEP])):
-                    yield ascii(list(run))
-                else:
-                    for item in run:
-                        yield from _pieces(item, inside)
-        elif isinstance(value, set | frozenset):
-            yield from sorted(_digest(member, inside) for member in value)
-        elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
-            yield f"{value.dtype.descr} {value.shape}"
+def _steps(node: Node) -> list[Node]:
+    return [each for each in node.walk() if not each.is_noop]
+
+
+def _contents(node: Node) -> Any:
+    return node.source if isinstance(node, Iterated) else node.contents()
+
+
+def _may_change_itself(node: Node) -> bool:
+    if isinstance(node, Map):
+        return not all(step.bound().proven for step in node.steps)
+    return not isinstance(node, RandomAccess) and _contents(node) is not None
+
+
+def _digest(value: Any) -> str:
+    try:
+        return _Hasher().digest(value, strict=False)
+    except Exception as error:  # it is nested too deep, or is changing, or resists a look
+        logger.warning("a cache on disk cannot be checked, so it is made again: %r", error)
+        return secrets.token_hex(32)
+
+
+class _Live(Exception):
+    """A lock, a socket or the like: what holds one is a client or a pool, and not data."""
+
+
+class _Hasher:
+    """Like pickling, but by value throughout, and the same in every process."""
+
+    def __init__(self) -> None:
+        self._open: set[int] = set()
+        self._known: dict[int, tuple[Any, str | None]] = {}  # the object keeps its id in use
+
+    def digest(self, value: Any, strict: bool) -> str:
+        """Within a library's object, which is `strict`, anything live makes all of it so."""
+        digest = hashlib.sha256()
+        self._write(value, digest.update, strict)
+        return digest.hexdigest()
+
+    def _write(self, value: Any, write: Callable[[bytes], None], strict: bool) -> None:
+        kind = type(value)
+        write(f"<{kind.__name__} ".encode())
+        if kind in _ATOMS:
+            write(value if kind is bytes and len(value) > _STEP else ascii(value).encode())
+        elif issubclass(kind, np.ndarray) and not value.dtype.hasobject:
+            write(f"{value.dtype.descr} {value.shape}".encode())
             rows = np.atleast_1d(value)
             step = 1 + len(rows) * (1 << 20) // (rows.nbytes + 1)
-            yield from (rows[start : start + step].tobytes() for start in range(0, len(rows), step))
-        elif (parts := _parts(value)) is not None:
-            yield from _pieces(parts, inside)
+            for start in range(0, len(rows), step):
+                write(rows[start : start + step].tobytes())
+        elif id(value) not in self._open:
+            self._open.add(id(value))
+            try:
+                self._write_parts(value, write, strict)
+            finally:
+                self._open.remove(id(value))
+        write(b">")
+
+    def _write_parts(self, value: Any, write: Callable[[bytes], None], strict: bool) -> None:
+        kind = type(value)
+        if kind is list or kind is tuple:
+            for start in range(0, len(value), _STEP):
+                if _ATOMS.issuperset(map(type, run := value[start : start + _STEP])):
+                    write(ascii(list(run)).encode())
+                else:
+                    for item in run if len(run) < _FEW else _by_column(run):
+                        self._write(item, write, strict)
+        elif kind is dict:
+            parts = list(value.items()) if len(value) < _FEW else (list(value), [*value.values()])
+            self._write(parts, write, strict)
+        elif kind is set or kind is frozenset:
+            for member in sorted([self.digest(member, strict) for member in list(value)]):
+                write(member.encode())
+        elif kind is Columns:
+            self._write([value.tree], write, strict)
+        elif is_tensor(value):
+            write(_tensor_bytes(value))
+        elif digest := self._of_object(value, strict):
+            write(digest.encode())
+        elif strict:
+            raise _Live
+
+    def _of_object(self, value: Any, strict: bool) -> str | None:
+        """Return None if it is live."""
+        if id(value) not in self._known:
+            try:
+                if (parts := _parts(value)) is not None:
+                    digest = self.digest(parts, strict=False)
+                else:
+                    strict = strict if isinstance(value, _CONTAINERS) else not _is_open(value)
+                    digest = self.digest(_reduced(value), strict)
+                self._known[id(value)] = value, digest
+            except _Live:
+                self._known[id(value)] = value, None
+        return self._known[id(value)][1]
+
+
+def _by_column(items: Any) -> Iterator[Any]:
+    """Yield `items`, but for each run of like records or arrays a mark and its columns."""
+    step = fitting(items)
+    for start in range(0, len(items), step):
+        if type(tree := transposed(run := items[start : start + step])) is list:
+            yield from run
         else:
-            yield from _encoded(value)
-    yield ">"
+            yield ..., tree
 
 
 def _parts(value: Any) -> Any:
+    """Return what stands for `value`, if its pickle would not do."""
     match value:
-        case dict():
-            return list(value.items())
-        case np.ndarray():
-            return [value.tolist()]
-        case Columns():
-            return [value.tree]
-        case os.PathLike():
-            return [os.fspath(value), _file_stamp(value)]
-        case partial():
-            return [value.func, value.args, value.keywords]
-        case Op():
-            return [value.fn, value.setup]
-        case types.MethodType():
-            return [value.__func__, value.__self__ if isinstance(value.__self__, Op) else None]
         case types.FunctionType():
             return _function_parts(value)
         case types.CodeType():
-            return [value.co_code, value.co_names, value.co_consts]
-        case types.BuiltinFunctionType():  # such as `",".join`, or `pattern.findall`
-            owner = value.__self__
-            return [value.__name__, owner if type(owner) in (*_ATOMS, re.Pattern) else None]
-        case type() | np.ufunc():
+            return [value.co_code, value.co_names, value.co_consts, value.co_exceptiontable]
+        case types.GeneratorType():
+            return _frame_parts(value.gi_frame)
+        case types.AsyncGeneratorType():
+            return _frame_parts(value.ag_frame)
+        case types.ModuleType():
             return [value.__name__]
-        case re.Pattern():
-            return [value.pattern, value.flags]
-        case operator.itemgetter() | operator.attrgetter() | operator.methodcaller():
-            return value.__reduce__()
-        case _ if callable(value):  # a wrapper, such as `functools.cache`, or the user's object
-            code = getattr(value, "__wrapped__", type(value).__call__)
-            return [code if isinstance(code, types.FunctionType) else None, *_encoded(value)]
+        case type():
+            return _class_parts(value)
+        case types.MethodType():
+            return [value.__func__, value.__self__]
+        case staticmethod() | classmethod():
+            return [value.__func__]
+        case property():
+            return [value.fget]
+        case functools.cached_property():
+            return [value.func]
+        case functools.partial():
+            return [value.func, value.args, value.keywords]
+        case types.MappingProxyType():
+            return [dict(value)]
+        case os.PathLike():
+            return [os.fspath(value), _file_stamp(value)]
+        case io.IOBase() if "r" in str(getattr(value, "mode", "")):
+            return [_file_stamp(getattr(value, "name", ""))]
+        case Op():
+            return [value.fn, value.setup]
+        case Function() | Setup():
+            return [value.fn]
+        case Pipeline():
+            return [identity(value.node), [*map(_contents, _steps(value.node))]]
+        case _ if callable(value) and "__wrapped__" in getattr(value, "__dict__", ()):
+            return None if _is_open(value) else [value.__wrapped__]  # as `functools.cache` makes
     return None
 
 
-def _encoded(value: Any) -> list[bytes]:
-    try:
-        return [codec.encode(value)]
-    except (TypeError, ResourceExhaustedError):  # only its type counts
-        return []
-
-
 def _function_parts(fn: types.FunctionType) -> list[Any]:
-    """Return its code, and the constants and functions that it was made with."""
-    code, captured = fn.__code__, [*(fn.__defaults__ or ()), *(fn.__kwdefaults__ or {}).values()]
-    assigned = {each.argval for each in dis.get_instructions(code) if each.opname == "STORE_DEREF"}
-    for name, cell in zip(code.co_freevars, fn.__closure__ or (), strict=True):
-        if name not in assigned:  # such as a counter of calls
-            with contextlib.suppress(ValueError):  # the cell is empty
-                captured.append(cell.cell_contents)
-    ours = (fn.__module__ or "").startswith("aiorun.")  # a new release must not make caches stale
-    fixed = [each for each in captured if callable(each) or all_immutable([each])]
-    return [None if ours else code, fixed]
+    code, home = fn.__code__, fn.__globals__.get("__name__") or ""
+    captured = [fn.__defaults__, fn.__kwdefaults__, *cell_values(fn)]
+    if home.startswith("aiorun."):  # a new release must not make caches stale
+        return [fn.__name__, captured]
+    return [code, captured, _reached(code, fn.__globals__, captured)]
 
 
-def _file_stamp(path: os.PathLike[str]) -> tuple[int, int] | None:
+def _frame_parts(frame: types.FrameType | None) -> list[Any]:
+    if frame is None:
+        return []
+    local = dict(frame.f_locals)
+    reached = _reached(frame.f_code, frame.f_globals, list(local.values()))
+    return [frame.f_code, frame.f_lasti, local, reached]
+
+
+def _reached(code: types.CodeType, scope: dict[str, Any], captured: list[Any]) -> list[Any]:
+    """Return the globals that the user's `code` names, and what it may read from their modules."""
+    if _is_installed(scope.get("__name__")):
+        return []
+    found = [scope.get(name) for name in sorted(loaded_names(code, "LOAD_GLOBAL"))]
+    imported = map(sys.modules.get, sorted(loaded_names(code, "IMPORT_NAME")))
+    modules = list(filter(_is_users, [*found, *captured, *imported]))
+    reads = ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
+    names = sorted({name for opname in reads for name in loaded_names(code, opname)})
+    for module in modules:
+        found += (values := list(map(vars(module).get, names)))
+        modules += [value for value in values if _is_users(value) and value not in modules]
+    return found
+
+
+def _class_parts(cls: type) -> list[Any]:
+    if _is_installed(cls.__module__):
+        return [cls.__module__, cls.__qualname__]
+    # Python keeps notes of its own under other double-underscore names, and adds to them later.
+    members = [
+        (name, member)
+        for name, member in list(vars(cls).items())
+        if callable(member) or not name.startswith("__")
+    ]
+    return [cls.__name__, cls.__bases__, members]
+
+
+def _is_installed(module_name: Any) -> bool:
+    return (module := sys.modules.get(module_name)) is not None and not _is_users(module)
+
+
+def _is_open(value: Any) -> bool:
+    """Whether its other attributes count even if one is live."""
+    is_model = (torch := sys.modules.get("torch")) and isinstance(value, torch.nn.Module)
+    return bool(is_model) or not _is_installed(type(value).__module__)
+
+
+def _reduced(value: Any) -> list[Any]:
+    """Return what pickle would store."""
+    reduce: Any = copyreg.dispatch_table.get(type(value))
+    try:
+        parts = reduce(value) if reduce else value.__reduce_ex__(4)
+    except RecursionError:
+        raise
+    except Exception as error:  # whatever the object refuses with
+        if _is_open(value):
+            return [type(value), object.__getstate__(value)]
+        raise _Live from error
+    if isinstance(parts, str):  # its name
+        return [getattr(value, "__module__", None), parts]
+    return [*parts[:3], *[list(items or ()) for items in parts[3:5]]]
+
+
+def _tensor_bytes(tensor: Any) -> bytes:
+    plain = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()
+    return codec.encode(plain.cpu(), max_bytes=sys.maxsize)
+
+
+def _file_stamp(path: Any) -> tuple[int, int] | None:
     with contextlib.suppress(OSError, ValueError):
         if stat.S_ISREG((status := os.stat(path)).st_mode):
             return status.st_size, status.st_mtime_ns

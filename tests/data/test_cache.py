@@ -1,5 +1,6 @@
 """`cache`: what is served from it, and what never is."""
 
+import collections
 import dataclasses
 import functools
 import operator
@@ -9,6 +10,7 @@ import signal
 import subprocess
 import sys
 import threading
+import types
 
 import numpy as np
 import pytest
@@ -20,6 +22,9 @@ from aiorun import (
     InvalidArgumentError,
     OptimizerConfig,
     Runtime,
+    batched,
+    function,
+    op,
 )
 from tests.data.helpers import Failed, assert_resumes, outcomes, plain, read
 
@@ -78,7 +83,8 @@ async def test_changes_to_the_rows_served_from_memory_do_not_reach_it(count):
     rows = np.arange(2 * count).reshape(count, 2)
     dataset = Dataset.from_arrays(rows.copy()).cache()
     for _ in range(3):
-        assert np.array_equal(served := await dataset.to_list(), rows)
+        served = await dataset.to_list()
+        assert np.array_equal(served, rows)
         for row in served:
             row += 1
     async with dataset.iterator() as it:
@@ -123,6 +129,113 @@ def test_it_is_never_served_to_another_pipeline(path, first, second):
     assert plain(list(first)) != plain(list(second))
     for dataset in first, second:
         assert plain(list(dataset.cache(path, key="a"))) == plain(list(dataset))
+
+
+SETTINGS = {"scale": 1}
+
+
+def scale_of_settings():
+    return SETTINGS["scale"]
+
+
+class Scaler:
+    def __init__(self, table):
+        self.lock, self.table = threading.Lock(), table
+
+    def look_up(self, x):
+        return self.table[x]
+
+    def __len__(self):
+        return 2
+
+    __getitem__ = look_up
+
+
+def through(fn):
+    return Dataset.range(2).map(fn)
+
+
+# Each makes a pipeline that depends on the second item of `table`.
+READERS = {
+    "closure": lambda table: through(lambda x: table[x]),
+    "default": lambda table: through(lambda x, table=table: table[x]),
+    "built-in method": lambda table: through(table.__getitem__),
+    "method": lambda table: through(Scaler(table).look_up),
+    "source object": lambda table: Dataset.from_iterable(Scaler(table)),
+    "generator function": lambda table: Dataset.from_generator(lambda: iter([table[1]])),
+    "generator": lambda table: Dataset.from_iterable(table[x] for x in range(2)),
+    "beside a lock": lambda table: through(
+        lambda x, held=types.SimpleNamespace(lock=threading.Lock(), table=table): held.table[x]  # noqa: B008
+    ),
+    "op": lambda table: through(op(retries=1)(lambda x: table[x])),
+    "setup": lambda table: through(op(setup=lambda: table)(lambda held, x: held[x])),
+    "function": lambda table: through(function(lambda x: table[x])),
+    "batched": lambda table: through(batched(lambda xs: [table[x] for x in xs])),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [(name, list) for name in READERS]
+    + [("closure", kind) for kind in (np.array, collections.deque, lambda x: dict(enumerate(x)))],
+)
+async def test_it_goes_stale_with_what_a_function_holds_and_not_otherwise(path, name, kind):
+    table, files = kind([5, 6]), []
+    for last in 6, 6, 7:
+        table[1] = last
+        assert (await READERS[name](table).cache(path, key="a").to_list())[-1] == last
+        files.append(path.stat().st_ino)
+    assert files[0] == files[1]
+
+
+def test_it_goes_stale_with_a_global_that_a_called_function_reads(path, monkeypatch):
+    dataset = through(lambda x: x * scale_of_settings()).cache(path, key="a")
+    assert list(dataset) == [0, 1]
+    monkeypatch.setitem(SETTINGS, "scale", 2)
+    assert list(dataset) == [0, 2]
+
+
+def test_it_goes_stale_with_a_models_weights(path):
+    torch = pytest.importorskip("torch")
+    model = torch.nn.Linear(1, 1, bias=False).requires_grad_(False)
+    dataset = Dataset.from_arrays(torch.ones(20, 1)).map(model).cache(path, key="a")
+    for weight in 1, 2:
+        model.weight.fill_(weight)
+        assert [[row.tolist() for row in dataset] for _ in range(2)] == [[[weight]] * 20] * 2
+
+
+def test_a_change_that_the_consumer_makes_during_the_pass_makes_it_stale(path):
+    weights = [1]
+    dataset = through(lambda x: x * weights[0]).cache(path, key="a")
+    for _ in dataset:
+        weights[0] += 1
+    assert list(dataset) == [0, 3]
+
+
+def test_an_iterator_that_is_used_up_is_served_whatever_has_changed(path):
+    work = Counted()
+    dataset = Dataset.from_iterable(iter([1, 2])).map(work).cache(path, key="a")
+    assert list(dataset.map(work).repeat(3)) == [1, 2] * 3
+
+
+def test_another_process_is_served_until_a_helper_module_changes(tmp_path):
+    (tmp_path / "job.py").write_text("""if True:
+        import asyncio, logging, aiorun, words
+        log, limit, seen = logging.getLogger("job"), asyncio.Semaphore(2), []
+        async def keep(word):
+            async with limit:
+                log.debug(seen.append(word))
+                return word not in words.STOP
+        kept = aiorun.Dataset.from_iterable("abc").filter(keep).cache("kept", key="a")
+        print(*kept, len(seen))""")
+
+    def run(stop, hash_seed):
+        (tmp_path / "words.py").write_text(f"STOP = set({stop!r})")
+        env = os.environ | {"PYTHONHASHSEED": hash_seed, "PYTHONPATH": os.pathsep.join(sys.path)}
+        command = [sys.executable, "-B", "job.py"]
+        return subprocess.check_output(command, cwd=tmp_path, env=env, text=True).strip()
+
+    assert [run("axyz", "1"), run("axyz", "2"), run("bxyz", "1")] == ["b c 3", "b c 0", "a c 3"]
 
 
 def test_only_a_new_key_makes_it_again_when_results_cannot_differ(path):
