@@ -6,8 +6,8 @@ from typing import Any
 
 from aiorun import tracing
 from aiorun.functions.plan import Plan
-from aiorun.functions.scheduler import LONGEST_TURN, OP_OVERHEAD, Scheduler
-from aiorun.graph.costs import CHEAP
+from aiorun.functions.scheduler import OP_OVERHEAD, Scheduler
+from aiorun.graph.costs import LONGEST_TURN
 from aiorun.runtime import current_runtime
 
 
@@ -27,7 +27,7 @@ async def execute(plan: Plan, inputs: list[Any]) -> Any:
                 if kernel.is_async:
                     cost = OP_OVERHEAD
                     values[step] = await plan.calls[step](args)
-                elif (cost := kernel.cost(args)) <= CHEAP:
+                elif (cost := kernel.cost(args)) <= kernel.cheap:
                     values[step] = plan.calls[step](args)
                 else:
                     break

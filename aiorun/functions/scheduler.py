@@ -21,12 +21,11 @@ from aiorun import tracing
 from aiorun.cancellation import CancelToken, current_token
 from aiorun.errors import FailedPreconditionError
 from aiorun.functions.plan import Plan
-from aiorun.graph.costs import CHEAP, WORTH_SHARING
+from aiorun.graph.costs import LONGEST_TURN, WORTH_SHARING
 from aiorun.graph.kernel import CATCH, ITEM, SKIPPED
 from aiorun.runtime import Runtime
 from aiorun.workers.slots import Slots
 
-LONGEST_TURN = 500_000.0  # nanoseconds of work on the loop, before other tasks get their turn
 OP_OVERHEAD = 10_000.0  # nanoseconds
 _BOOKKEEPING = 2_000.0  # nanoseconds for each step
 _LONGEST_SHIFT = 0.02  # seconds on a pool thread, before other callers get their turn
@@ -135,7 +134,7 @@ class Scheduler:
         with self.lock:
             missing = self.missing_workers()
         for _ in range(missing):
-            worker = self.loop.create_task(self.employ_thread())
+            worker = self.employ_thread()
             self.workers.add(worker)
             worker.add_done_callback(self.on_worker_done)
         return spent >= LONGEST_TURN
@@ -157,7 +156,12 @@ class Scheduler:
             self.stop_later_steps()
         self.wake()
 
-    async def employ_thread(self) -> None:
+    def employ_thread(self) -> asyncio.Future[None]:
+        if self.runtime.inter_op_threads < self.runtime.cpus:  # the pool's size is not the limit
+            return self.loop.create_task(self.employ_thread_in_turn())
+        return self.runtime.compute.run(self.work)
+
+    async def employ_thread_in_turn(self) -> None:
         slots = self.runtime.state_of(Scheduler, lambda runtime: Slots(runtime.inter_op_threads))
         await slots.acquire()
         try:
@@ -210,10 +214,10 @@ class Scheduler:
     def run_kernel(self, step: int, device: str) -> None:
         if step in self.skipped:
             return self.finish(step, SKIPPED)
-        start, when_heavy = time.monotonic(), self.plan.nodes[step].kernel.when_heavy
+        start, kernel = time.monotonic(), self.plan.nodes[step].kernel
         try:
-            if when_heavy is not None and self.costs[step] > CHEAP:
-                result = when_heavy(*self.operands(step))
+            if kernel.when_heavy is not None and self.costs[step] > kernel.cheap:
+                result = kernel.when_heavy(*self.operands(step))
             else:
                 result = self.plan.calls[step](self.operands(step))
         except (Exception, asyncio.CancelledError, SystemExit) as error:
@@ -264,7 +268,7 @@ class Scheduler:
             bound = 0 if skipped else kernel.cost(self.operands(step))
             cost = self.costs[step] = int(min(WORTH_SHARING, bound))
             self.load += cost
-            (self.cheap if cost <= CHEAP else self.heavy).append(step)
+            (self.cheap if cost <= kernel.cheap else self.heavy).append(step)
 
     def handle(self, step: int, raised: BaseException) -> None:
         """Skip ahead to each `catch` that takes the error, or else fail."""

@@ -13,7 +13,8 @@ from numpy import ndarray  # `np.ndarray` is slow to look up, and this is on eve
 
 Cost = Callable[[Sequence[Any]], float]
 
-CHEAP = 100_000.0  # the most that one kernel may cost on the loop
+CHEAP = 100_000.0  # the most that one call of NumPy may cost on the loop
+LONGEST_TURN = 500_000.0  # of work on the loop, before other tasks get their turn
 WORTH_SHARING = 6e6  # less work than this does not repay bringing in another thread
 CALL = 500.0  # any call of NumPy
 UNKNOWN = math.inf

@@ -34,6 +34,8 @@ class Kernel:
         fn: The function, or the name of a method of the first operand.
         when_heavy: What to call in place of `fn` on the pool, where it may use more threads.
         keywords: The names under which the last operands are passed.
+        cost: Bounds its time for given operands.
+        cheap: The highest `cost` at which it runs on the loop.
         is_async: It returns an awaitable, and runs as a task.
         blocks: That task takes a blocking thread or a process.
         aliases: The operands whose memory the result may share. None means any.
@@ -47,6 +49,7 @@ class Kernel:
     keywords: tuple[str, ...] = ()
     form: Form = Form.OTHER
     cost: costs.Cost = costs.unknown
+    cheap: float = costs.CHEAP
     effect: Effect = Effect.PURE
     is_async: bool = False
     blocks: bool = False

@@ -93,7 +93,7 @@ SETITEM = Kernel(
 def element_cost(name: str) -> float:
     """Return the most nanoseconds for each element of a kernel that can fuse."""
     name = name.removesuffix("_in_place")
-    return 2.0 if name in _QUICK_UFUNCS else 5.0 if name in _REDUCTIONS else 20.0
+    return 2.0 if name in _QUICK_UFUNCS else 5.0 if name in _REDUCTIONS or name == "sqrt" else 20.0
 
 
 @functools.cache

@@ -46,6 +46,7 @@ def fused_kernel(
         fn=fused.run,
         when_heavy=fused.run_heavy,
         cost=fused.cost,
+        cheap=min(costs.CHEAP / fused.largest_share, costs.LONGEST_TURN),
         aliases=None if has_views else (),
     )
 
@@ -97,7 +98,9 @@ class _Fused:
         self.reduces = bool(reductions)
         self.keepdims = [reduction_options(reductions[i])["keepdims"] for i in read & {*reductions}]
         self.fixed_cost = costs.CALL * len(nodes)
-        self.element_cost = sum(element_cost(n.kernel.name) for n in self.arithmetic.values())
+        element_costs = [element_cost(node.kernel.name) for node in self.arithmetic.values()]
+        self.element_cost = sum(element_costs)
+        self.largest_share = max(element_costs) / self.element_cost  # of any one call of NumPy
 
         # A result takes the slot of a value that is no longer needed, which frees that value.
         last_use = {source: index for index, node in numbered.items() for source in node.inputs}

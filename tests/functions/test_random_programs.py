@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import aiorun
-from aiorun.functions import executor, scheduler
+from aiorun.graph import costs
 from aiorun.optimizer import blocks, fused
 
 DTYPES = ["float64", "float32", "float32", "float16", "int64", "int8", "uint8", "bool", "complex64"]
@@ -161,8 +161,7 @@ async def observe(program, inputs, mode):
 @pytest.mark.parametrize("in_blocks", [False, True])
 def test_optimized_equals_unoptimized_equals_numpy(in_blocks, monkeypatch):
     if in_blocks:  # as if the arrays were large
-        for module in executor, scheduler:
-            monkeypatch.setattr(module, "CHEAP", 0)
+        monkeypatch.setattr(costs, "CHEAP", 0)
         for module in fused, blocks:
             monkeypatch.setattr(module, "SMALLEST_BLOCKED", 16)
         monkeypatch.setattr(fused, "_MUCH_WORK", 0)

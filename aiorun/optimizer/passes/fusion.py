@@ -16,7 +16,7 @@ from aiorun.graph.numpy_kernels import GETITEM
 from aiorun.graph.program import DROPPED, Builder, Node, Program, checked
 from aiorun.optimizer.fused import fused_kernel
 
-_LONGEST = 128  # steps; more could not run on the loop, however small the arrays
+_LONGEST = 128  # steps; a longer run would be slow to plan, and could not pause for other tasks
 _MOST_OPS_TRACKED = 16
 
 
