@@ -12,8 +12,9 @@ from aiorun.cancellation import CancelToken, current_token
 from aiorun.config import POOLS, Device
 from aiorun.errors import contain
 from aiorun.functions.kernel import Setup, plain_result
+from aiorun.functions.moving import is_proven_for, obstacle_to_moving
 from aiorun.functions.policy import Attempt, Overdue, Policy
-from aiorun.functions.site import Site, is_proven_for, obstacle_to_moving
+from aiorun.functions.site import Site
 from aiorun.parallel.placement import Workload
 from aiorun.runtime import Runtime, current_runtime
 from aiorun.workers import role

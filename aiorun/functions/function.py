@@ -8,16 +8,18 @@ import types
 from collections.abc import Callable, Coroutine
 from typing import Any, Generic, Self, TypeVar
 
+from aiorun import borrowing
 from aiorun.arguments import check_callable
 from aiorun.errors import name_of
-from aiorun.functions import borrowing
 from aiorun.functions.executor import execute
-from aiorun.functions.graph import Graph, trace
+from aiorun.functions.graph import Graph
+from aiorun.functions.nests import leaves
 from aiorun.functions.op import Op, mark_as_coroutine_function
 from aiorun.functions.plan_cache import CacheInfo, PlanCache, Planner
 from aiorun.functions.recorder import Recorder
 from aiorun.functions.recording_state import recorder
 from aiorun.functions.tape import Entry, to_program
+from aiorun.functions.tracer import trace
 from aiorun.graph.kernel import Constant, Input, type_of
 from aiorun.graph.program import Program, size_with_callees
 from aiorun.runtime import current_runtime
@@ -86,7 +88,8 @@ class Function(Generic[R]):
                 result = await planner.run_early(tape.inputs, runtime)
             if tape.error is not None:
                 raise tape.error
-            borrowing.unlock_views(result, tape.borrowed, (args, kwargs))
+            if tape.borrowed:
+                borrowing.unlock_views(leaves(result), tape.borrowed, leaves((args, kwargs)))
             return result
         except ValueError as raised:
             borrowing.explain(raised)

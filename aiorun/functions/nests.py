@@ -7,6 +7,8 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from numpy import ndarray
+
 from aiorun.graph.costs import SCALARS
 
 _BOUNDS = {int, type(None)}
@@ -93,6 +95,12 @@ def scan(obj: Any, ancestors: tuple[int, ...] = ()) -> Any:
         for child in children:
             types |= child.leaf_types if type(child) is Nest else {type(child)}
     return Nest(obj, keys, children, types)
+
+
+def leaves(obj: Any) -> Iterator[Any]:
+    """Yield what is in the container `obj`, at any depth, or else `obj` itself."""
+    nest = obj if type(obj) is ndarray else scan(obj)
+    yield from nest.leaves() if type(nest) is Nest else (obj,)
 
 
 def is_plain_index(index: Any) -> bool:

@@ -11,7 +11,7 @@ from numpy import ndarray
 
 from aiorun.config import Effect
 from aiorun.functions import object_kernels, shapes
-from aiorun.functions.nests import Nest, is_plain_index, scan
+from aiorun.functions.nests import Nest, is_plain_index, leaves, scan
 from aiorun.functions.op import Op
 from aiorun.functions.recording_state import recorder
 from aiorun.functions.tape import Tape, current_errstate
@@ -140,7 +140,7 @@ class Recorder(Tape):
             return result._reference
         if type(result) not in SCALARS:
             result = scan(result)
-            for leaf in result.leaves() if type(result) is Nest else (result,):
+            for leaf in leaves(result):
                 if isinstance(leaf, types.CoroutineType):
                     leaf.close()
                     raise TypeError(

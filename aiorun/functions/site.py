@@ -1,21 +1,18 @@
 """What one runtime has learnt about one op, and what follows for its next call."""
 
-import functools
 import math
 import types
-import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from aiorun.cancellation import current_token
-from aiorun.errors import name_of
-from aiorun.functions.kernel import Setup, plain_result
+from aiorun.functions.kernel import Setup
+from aiorun.functions.moving import Remote, WeakMethod
 from aiorun.parallel.placement import Placement, Workload
 from aiorun.runtime import Runtime
 from aiorun.workers.cpu_gate import CpuGate, Ticket
 
 if TYPE_CHECKING:
-    from aiorun.graph.purity import Proof
     from aiorun.workers.processes import Shipper
 
 # A call that computes for less is not worth queueing behind other ops' long ones.
@@ -77,66 +74,10 @@ class Site:
             keep = True
             if isinstance(kernel, types.MethodType):
                 try:
-                    kernel = _WeakMethod(kernel, lambda _: self._shippers.pop(key, None))
+                    kernel = WeakMethod(kernel, lambda _: self._shippers.pop(key, None))
                 except TypeError:  # the instance has __slots__, so its end would go unnoticed
                     keep = False
-            shipper = Shipper(_Remote(kernel), None if setup is None else setup.result)
+            shipper = Shipper(Remote(kernel), None if setup is None else setup.result)
             if keep:
                 self._shippers[key] = shipper
         return shipper
-
-
-class _Remote:
-    def __init__(self, kernel: Callable[..., Any]) -> None:
-        self.kernel = kernel
-        self.__name__ = name_of(kernel)
-
-    def __call__(self, *request: Any) -> Any:
-        # The pool puts the result of the setup first, but the kernel finds that by itself.
-        *_, args, kwargs = request
-        return plain_result(self.__name__, self.kernel(*args, **kwargs))
-
-
-class _WeakMethod:
-    """Pickles as a bound method, without keeping its instance alive."""
-
-    def __init__(self, method: types.MethodType, on_end: Callable[[Any], object]) -> None:
-        self._instance = weakref.ref(method.__self__, on_end)
-        self._fn = method.__func__
-        self.__name__ = name_of(method)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._fn(self._instance(), *args, **kwargs)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial, (self._fn, self._instance())
-
-
-def obstacle_to_moving(kernel: Callable[..., Any], arguments: int) -> str | None:
-    """Return why an op that is not declared pure must stay in this process, if it must."""
-    from aiorun.graph.purity import prove
-
-    return _obstacle(prove(kernel, arguments=arguments))
-
-
-def _obstacle(proof: "Proof") -> str | None:
-    if not proof.pure:
-        return f"it is not declared pure=True, and {proof.reason}"
-    if proof.reads_mutable:
-        return f"it is not declared pure=True, and reads `{proof.reads_mutable}`, which may change"
-    if not proof.process_safe:
-        return "its result may differ in another process"
-    return None
-
-
-def is_proven_for(
-    kernel: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> bool:
-    """Whether this very call may move. Captures change, so no proof outlasts a call."""
-    from aiorun.graph.purity import all_immutable, all_plain, prove
-
-    if kwargs and not isinstance(kernel, types.FunctionType):  # a library's `out=`, perhaps
-        return False
-    proof = prove(kernel, arguments=len(args))
-    suits = all_immutable if proof.mutates else all_plain
-    return _obstacle(proof) is None and suits([*args, *kwargs.values()])

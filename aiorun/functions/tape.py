@@ -14,8 +14,9 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy import ndarray
 
+from aiorun import borrowing
 from aiorun.errors import FailedPreconditionError
-from aiorun.functions import borrowing, shapes
+from aiorun.functions import shapes
 from aiorun.functions.bytecode import Errstate, Guard, code_info
 from aiorun.functions.nests import Nest, restore
 from aiorun.graph.kernel import Constant, Input, Kernel, type_of

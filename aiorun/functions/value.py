@@ -176,7 +176,7 @@ class _Method(Value):
         if name in ("resize", "setflags"):
             tape.refuse(f"`{name}` would change the array itself. Reshape it, or do this in an op")
         if name in ("put", "take") and "out" not in kwargs and tape.is_opaque(self._owner):
-            # It may be a queue's or a client's, so must not be dropped, merged or left unawaited.
+            # It may be a queue's or a client's, so must not be merged or left unawaited.
             kernel = object_kernels.method_kernel(tuple(kwargs), Form.OTHER)
             return tape.record(kernel, frame, self, *args, *kwargs.values())
         kernel = numpy_kernels.function_kernel(name, 1 + len(args), tuple(kwargs))

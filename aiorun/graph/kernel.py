@@ -40,7 +40,8 @@ class Kernel:
         blocks: That task takes a blocking thread or a process.
         aliases: The operands whose memory the result may share. None means any.
         writes: The operands that it changes.
-        ufunc: A ufunc that does the same to numeric arrays, and so can fill a given buffer.
+        ufunc: A ufunc that does the same to numeric arrays, and so can fill a given buffer. For an
+            update, it is the one that would fill the first operand.
     """
 
     name: str

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from aiorun import borrowing
 from aiorun.graph.purity import plain
 from aiorun.graph.purity.library import ERROR, GETTER, find_rule, is_library
 
@@ -257,7 +258,7 @@ def _describe_data(target: Any) -> Shape:
     if cls is np.ndarray:
         if target.dtype.hasobject:
             return Shape(Kind.OBJECT, False)
-        return Shape(Kind.DATA, Layout(mutable=_is_writable(target), array=True))
+        return Shape(Kind.DATA, Layout(mutable=not borrowing.is_frozen(target), array=True))
     if cls is bytearray:
         return Shape(Kind.DATA, Layout(mutable=True, array=True))
     if len(target) > _MAX_MUTABLE and cls not in (tuple, frozenset):
@@ -284,12 +285,6 @@ def _describe_data(target: Any) -> Shape:
 
 def _are_scalars(items: Iterable[object]) -> bool:
     return all(id(type(item)) in _ATOM_IDS for item in items)
-
-
-def _is_writable(array: Any) -> bool:
-    while type(array) is np.ndarray and not array.flags.writeable:
-        array = array.base
-    return array is not None and type(array) is not bytes
 
 
 def _is_inert_error(cls: type) -> bool:

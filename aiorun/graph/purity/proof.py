@@ -5,6 +5,7 @@ from functools import partial
 from types import MethodType
 from typing import Any
 
+from aiorun.graph.purity.analysis import Analysis
 from aiorun.graph.purity.captures import Captures, Shape, Step
 from aiorun.graph.purity.heap import (
     ARGUMENT,
@@ -17,7 +18,6 @@ from aiorun.graph.purity.heap import (
     boxes,
 )
 from aiorun.graph.purity.library_calls import Arguments
-from aiorun.graph.purity.program import Program
 from aiorun.graph.purity.walker import walk
 
 
@@ -82,7 +82,7 @@ def examine(fn: Any, *, rng: bool, arguments: int) -> tuple[Proof, Captures]:
         return node, captures
 
     known = len(captures.trail)
-    proof = node = _analyse(Program(captures, walk, rng=rng), name, arguments)
+    proof = node = _analyse(Analysis(captures, walk, rng=rng), name, arguments)
     for step, shape in list(zip(captures.trail, captures.shapes[1:], strict=True))[known:][::-1]:
         node = _Fork(step, {shape: node})
     branches[key] = node
@@ -100,27 +100,27 @@ def _name_of(fn: Any) -> str:
     return str(fn.__name__) if cls is not fn and class_name in _FUNCTION_CLASSES else class_name
 
 
-def _analyse(program: Program, name: str, count: int) -> Proof:
-    heap = program.heap
+def _analyse(analysis: Analysis, name: str, count: int) -> Proof:
+    heap = analysis.heap
     argument: Value = frozenset({ARGUMENT})
     try:
         while True:
-            program.begin_pass()
+            analysis.begin_pass()
             arguments = Arguments((argument,) * count, optional=argument)
-            result = program.call("root", program.value_at(0, name), arguments)
+            result = analysis.call("root", analysis.value_at(0, name), arguments)
             parts = heap.parts(result)
             if not heap.stale:
                 break
         if any(type(part) in (Function, Partial, Method) for part in parts):
             raise NotProven("it may return a function")
     except NotProven as stop:
-        helpers = [each.code.co_name for each in program.stack[1:] if each.parent is None]
+        helpers = [each.code.co_name for each in analysis.stack[1:] if each.parent is None]
         return Proof(False, f"{stop} (in `{helpers[-1]}`)" if helpers else str(stop))
     except RecursionError:
         return Proof(False, "its calls nest too deeply to follow")
     return Proof(
         pure=True,
-        reads_mutable=program.reads_mutable,
+        reads_mutable=analysis.reads_mutable,
         mutates=heap.mutates_arguments,
         # An iterator cannot come back from a process, and a set comes back in another order.
         process_safe=heap.process_safe and not (boxes(result, Form.LAZY) or boxes(parts, Form.SET)),

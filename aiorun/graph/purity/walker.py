@@ -4,6 +4,7 @@ from types import CodeType
 from typing import Any
 
 from aiorun.graph.purity import operators
+from aiorun.graph.purity.analysis import Analysis, parameters
 from aiorun.graph.purity.attributes import FIELDS, MEASURES, WITH_TEXT
 from aiorun.graph.purity.bytecode import Instruction, decode
 from aiorun.graph.purity.captures import Step, Via
@@ -22,7 +23,6 @@ from aiorun.graph.purity.heap import (
     usable,
 )
 from aiorun.graph.purity.library_calls import DTYPE_NAMES, Arguments
-from aiorun.graph.purity.program import Program, parameters
 
 # A proof runs on the event loop, so it gives up rather than take long.
 _MAX_INSTRUCTIONS = 30_000
@@ -30,17 +30,17 @@ _MAX_INSTRUCTIONS = 30_000
 _TEXT_READERS = frozenset({"getattr", *WITH_TEXT})
 
 
-def walk(program: Program, function: Function) -> None:
-    """Add to the program's heap all that `function` can do with its parameters so far."""
-    Walker(program, function).run()
+def walk(analysis: Analysis, function: Function) -> None:
+    """Add to the analysis's heap all that `function` can do with its parameters so far."""
+    Walker(analysis, function).run()
 
 
 class Walker:
     """Tracks the stack and the locals at each instruction, so `x = x.copy()` makes `x` safe."""
 
-    def __init__(self, program: Program, function: Function) -> None:
-        self.program = program
-        self.heap = program.heap
+    def __init__(self, analysis: Analysis, function: Function) -> None:
+        self.analysis = analysis
+        self.heap = analysis.heap
         self.function = function
         self.stack: list[Value] = []
         self.locals = {name: self.heap[function, name] for name in parameters(function.code)}
@@ -67,8 +67,8 @@ class Walker:
                     break
 
     def _step(self, instruction: Instruction) -> int | None:
-        self.program.instructions_walked += 1
-        if self.program.instructions_walked > _MAX_INSTRUCTIONS:
+        self.analysis.instructions_walked += 1
+        if self.analysis.instructions_walked > _MAX_INSTRUCTIONS:
             raise NotProven("it is too large to follow")
         self.site = (self.function, instruction.offset)
         if instruction.handler:
@@ -121,7 +121,7 @@ class Walker:
 
     def push_constant(self, constant: Any) -> None:
         if type(constant) is CodeType:
-            self.stack.append(frozenset({self.program.define(self.function, constant)}))
+            self.stack.append(frozenset({self.analysis.define(self.function, constant)}))
         elif type(constant) is frozenset:
             self._build(Form.SET, NOTHING)
         elif type(constant) is str and (
@@ -155,7 +155,7 @@ class Walker:
         self.locals[name] = self.stack.pop()
 
     def load_global(self, name: str) -> None:
-        self.stack.append(self.program.capture(Step(self.function.home, Via.GLOBAL, name), name))
+        self.stack.append(self.analysis.capture(Step(self.function.home, Via.GLOBAL, name), name))
 
     def _cell(self, name: str) -> tuple[Function, str, str] | None:
         """The heap's place for a shared variable, unless it was made before the call."""
@@ -171,7 +171,7 @@ class Walker:
         if cell := self._cell(name):
             self.stack.append(self.heap[cell])
         else:
-            self.stack.append(self.program.capture(Step(self.function.home, Via.CELL, name), name))
+            self.stack.append(self.analysis.capture(Step(self.function.home, Via.CELL, name), name))
 
     def store_cell(self, name: str) -> None:
         cell = self._cell(name)
@@ -180,10 +180,10 @@ class Walker:
         self.heap.add(cell, self.stack.pop())
 
     def load_attribute(self, name: str) -> None:
-        self.stack.append(self.program.attribute(self.stack.pop(), name))
+        self.stack.append(self.analysis.attribute(self.stack.pop(), name))
 
     def load_method(self, name: str) -> None:
-        self.stack.append(self.program.attribute(self.stack.pop(), name, called=True))
+        self.stack.append(self.analysis.attribute(self.stack.pop(), name, called=True))
 
     # Operators.
 
@@ -273,7 +273,7 @@ class Walker:
         for name in set(attributes) - FIELDS - MEASURES:
             raise unknown(f".{name}")
         subject = self.stack.pop()
-        named = union(self.program.attribute(subject, name) for name in attributes)
+        named = union(self.analysis.attribute(subject, name) for name in attributes)
         self._build(Form.SEQUENCE, subject | self.heap.items(subject) | named)
 
     # Functions.
@@ -305,4 +305,4 @@ class Walker:
         if NULL not in (lower, upper):
             arguments = arguments.after(upper)
         callee = upper if lower == NULL else lower
-        self.stack.append(self.program.call(self.site, callee, arguments))
+        self.stack.append(self.analysis.call(self.site, callee, arguments))

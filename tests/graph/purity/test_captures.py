@@ -6,6 +6,7 @@ import weakref
 
 import numpy as np
 
+import aiorun
 from aiorun.graph.purity import prove
 
 
@@ -132,3 +133,9 @@ def test_very_long_or_deep_code_is_not_proven_and_raises_nothing():
     chain = "\n".join(f"def f{n}(x): return f{n + 1}(x)" for n in range(300))
     assert "deeply" in prove(define(chain, f300=abs)["f0"]).reason
     assert prove(define(chain, f300=abs)["f290"]).pure
+
+
+async def test_an_array_that_a_function_has_borrowed_can_still_change():
+    weights = np.ones(2)
+    examine = aiorun.op(lambda: prove(lambda x: x * weights).reads_mutable, on="loop")
+    assert await aiorun.function(lambda x: (x * weights, examine())[1])(np.ones(2)) == "weights"

@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 
 from aiorun.graph.purity import bytecode, library, prove
+from aiorun.graph.purity.analysis import Analysis
 from aiorun.graph.purity.attributes import DRAWS, METHODS
 from aiorun.graph.purity.captures import Captures
 from aiorun.graph.purity.heap import ATOM, Function, NotProven
-from aiorun.graph.purity.program import Program
 from aiorun.graph.purity.rules import Stores
 from aiorun.graph.purity.walker import Walker, walk
 
@@ -93,7 +93,7 @@ def test_a_newer_python_proves_nothing(monkeypatch):
     assert "bytecode is not known" in prove(lambda never_proven: never_proven).reason
 
 
-class TrustingProgram(Program):
+class TrustingProgram(Analysis):
     """Takes every name for a harmless one, so that the walker gets through any function."""
 
     def capture(self, *args, **kwargs):

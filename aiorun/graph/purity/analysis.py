@@ -44,11 +44,11 @@ def parameters(code: CodeType) -> tuple[str, ...]:
     return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + starred]
 
 
-class Program:
+class Analysis:
     """One proof in progress. Each function is summarised once, for all its callers together."""
 
     def __init__(
-        self, captures: Captures, walk: Callable[["Program", Function], None], *, rng: bool
+        self, captures: Captures, walk: Callable[["Analysis", Function], None], *, rng: bool
     ) -> None:
         self.heap = Heap()
         self.reads_mutable: str | None = None

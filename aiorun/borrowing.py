@@ -8,8 +8,6 @@ from typing import Any
 from numpy import ndarray
 
 from aiorun.errors import add_note
-from aiorun.functions.nests import Nest, scan
-from aiorun.graph.costs import SCALARS
 
 Array = ndarray[Any, Any]
 
@@ -62,22 +60,25 @@ def explain(error: BaseException) -> None:
         add_note(error, _ADVICE)
 
 
-def unlock_views(result: Any, borrowed: list[Array], arguments: Any) -> None:
-    """Make writable each array in `result` that is read-only for being a view of a borrowed one."""
-    if not borrowed or type(result) in SCALARS:
-        return
-    if type(result) is ndarray and result.flags.writeable:
-        return
-    nest = scan(result)
+def is_frozen(array: Any) -> bool:
+    """Whether `array`, and whatever it is a view of, is read-only and not just borrowed."""
+    with _lock:
+        while type(array) is ndarray and not array.flags.writeable and id(array) not in _borrowers:
+            array = array.base
+    return array is None or type(array) is bytes
+
+
+def unlock_views(results: Iterable[Any], borrowed: list[Array], arguments: Iterable[Any]) -> None:
+    """Make writable each of `results` that is read-only for being a view of a borrowed array."""
     views = [
         view
-        for view in (nest.leaves() if type(nest) is Nest else (result,))
+        for view in results
         if isinstance(view, ndarray) and not view.flags.writeable and id(view) not in _borrowers
     ]
     if not views:
         return
     owners = {id(array if array.base is None else array.base) for array in borrowed}
-    given = set(map(id, scan(arguments).leaves()))  # read-only by their owner's choice
+    given = set(map(id, arguments))  # read-only by their owner's choice
     for view in views:
         repeats = any(n > 1 and not step for n, step in zip(view.shape, view.strides, strict=True))
         with _lock, contextlib.suppress(ValueError):
