@@ -82,15 +82,11 @@ class Queue:
         self._on_idle = on_idle
         self._loop = asyncio.get_running_loop()
         self._groups: dict[Hashable, _Group] = {}
-        self._depth = 0
+        self.depth = 0  # items that wait
         self._numbers = itertools.count()
         self._batches: set[_Batch] = set()
         self._next: _Batch | None = None  # the one that has yet to pick its items
         self._alarm: asyncio.Future[None] | None = None  # what that one sleeps on, for `max_wait`
-
-    @property
-    def depth(self) -> int:
-        return self._depth
 
     @property
     def running(self) -> int:
@@ -102,16 +98,16 @@ class Queue:
                 f"{self._model.op.name} was called from its own batch, which it would wait for: "
                 "call the function without @batched there"
             )
-        if self._depth >= self._limits.max_queue:
+        if self.depth >= self._limits.max_queue:
             raise ResourceExhaustedError(
-                f"{self._model.op.name} has {self._depth} items waiting, which is its max_queue"
+                f"{self._model.op.name} has {self.depth} items waiting, which is its max_queue"
             )
         loop = self._loop
         request = _Request(item, size, loop.time(), next(self._numbers), loop.create_future())
         group = self._groups.get(key) or self._groups.setdefault(key, _Group(key))
         group.requests[request] = None
         group.size += size
-        self._depth += 1
+        self.depth += 1
         try:
             if group.size >= self._limits.max_size:
                 self._wake()
@@ -132,7 +128,7 @@ class Queue:
     def _remove(self, group: _Group, request: _Request) -> None:
         del group.requests[request]
         group.size -= request.size
-        self._depth -= 1
+        self.depth -= 1
         if not group.requests:
             del self._groups[group.key]
 
@@ -142,7 +138,7 @@ class Queue:
 
     def _advance(self) -> None:
         """Start the next batch, if there is work and room for it."""
-        if not self._depth:
+        if not self.depth:
             self._wake()
             if not self._batches:
                 self._on_idle()
@@ -184,7 +180,7 @@ class Queue:
         self._next = None
         self._advance()
         if requests := batch.requests:
-            start, depth = time.monotonic(), self._depth
+            start, depth = time.monotonic(), self.depth
             wait = self._loop.time() - requests[0].arrived
             try:
                 await self._compute(requests)
@@ -237,7 +233,7 @@ class Queue:
                     await self._compute(wanted)
             return
         # Callers keep the loop busy once they are answered, so the next batch sets off first.
-        self._answer(requests, results, _HEAD_START_TURNS if self._depth else 0)
+        self._answer(requests, results, _HEAD_START_TURNS if self.depth else 0)
 
     def _answer(self, requests: list[_Request], results: list[Any], turns_to_wait: int) -> None:
         if turns_to_wait:

@@ -7,7 +7,7 @@ from starlette.requests import Request
 
 from aiorun.arguments import check_count
 from aiorun.errors import FailedPreconditionError, ResourceExhaustedError
-from aiorun.fastapi.middleware import EXCHANGE, Exchange
+from aiorun.fastapi.exchange import EXCHANGE, Exchange
 from aiorun.runtime import Runtime, current_runtime
 
 

@@ -8,15 +8,10 @@ import os
 import sys
 from collections.abc import AsyncIterator, Callable
 
-from starlette.datastructures import Headers
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
-
 from aiorun.errors import FailedPreconditionError
 from aiorun.runtime import Runtime
 from aiorun.workers.blas import limit_blas
 from aiorun.workers.cpus import available_cpus
-
-STREAM_ERRORS = "aiorun.stream_errors"  # the key, in a scope, of a list of what cut its body short
 
 _SECONDS_TO_DRAIN = 5.0
 _POLL_SECONDS = 0.01
@@ -66,43 +61,6 @@ class Host:
             async with asyncio.timeout(_SECONDS_TO_DRAIN):
                 while self.requests:
                     await asyncio.sleep(_POLL_SECONDS)
-
-
-class Hosted:
-    """An app's outermost middleware, which makes its runtime current."""
-
-    def __init__(self, app: ASGIApp, host: Host) -> None:
-        self.app = app
-        self.host = host
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan":
-            return await self.app(scope, receive, send)
-        stream_errors = scope.setdefault(STREAM_ERRORS, [])
-        withheld = False
-
-        async def forward(message: Message) -> None:
-            # `BaseHTTPMiddleware` gives a failed stream a normal end before it passes the error on.
-            nonlocal withheld
-            if stream_errors and message["type"] == "http.response.start":
-                withheld = _looks_whole(message)  # the error that follows then gives 500
-            elif stream_errors and message["type"] == "http.response.body":
-                message = {**message, "more_body": True}
-            if not withheld:
-                await send(message)
-
-        host = self.host
-        host.requests.add(forward)
-        try:
-            with host.runtime.activate() if host.runtime else contextlib.nullcontext():
-                await self.app(scope, receive, forward)
-        finally:
-            host.requests.remove(forward)
-
-
-def _looks_whole(start: Message) -> bool:
-    """Whether middleware has gathered a stream into a successful response of known length."""
-    return start["status"] < 400 and "content-length" in Headers(raw=start.get("headers", []))
 
 
 async def _make_room_for_the_loop(runtime: Runtime, stack: contextlib.AsyncExitStack) -> None:

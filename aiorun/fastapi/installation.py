@@ -13,8 +13,8 @@ from starlette.types import ASGIApp
 from aiorun.arguments import check_positive
 from aiorun.errors import FailedPreconditionError
 from aiorun.fastapi.encoding import teach_fastapi_numpy
-from aiorun.fastapi.host import Host, Hosted
-from aiorun.fastapi.middleware import Supervisor
+from aiorun.fastapi.host import Host
+from aiorun.fastapi.middleware import Hosted, Supervisor
 from aiorun.runtime import Runtime
 
 

@@ -1,113 +1,56 @@
-"""What happens around a handler: cancellation, the deadline, and the errors that mean "later"."""
+"""The two layers that `install` adds to an app: one outside the user's middleware, one inside."""
 
-import asyncio
 import contextlib
 from collections.abc import Awaitable
 
+from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
-from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from aiorun.errors import DeadlineExceededError, ResourceExhaustedError
-from aiorun.fastapi.client import Client
+from aiorun.fastapi.exchange import CLIENT_LEFT, EXCHANGE, OVERLOADED, TOO_SLOW, Exchange, refusal
+from aiorun.fastapi.host import Host
 
-EXCHANGE = "aiorun.exchange"  # the key of a request's `Exchange` in its scope
-
-# Listening for a disconnect takes a task, which a handler that ends sooner than this is spared.
-_SECONDS_BEFORE_LISTENING = 0.05
-
-CLIENT_LEFT = 499  # nginx's code. Only middleware and logs see it
-_OVERLOADED = 503
-_TOO_SLOW = 504
-_DETAILS = {
-    CLIENT_LEFT: "Client Closed Request",
-    _OVERLOADED: "Service Unavailable",
-    _TOO_SLOW: "Gateway Timeout",
-}
+# The key, in a scope, of the responses that stopped before their end. Middleware may copy a scope,
+# so this is a list that all the copies share.
+CUT_STREAMS = "aiorun.cut_streams"
 
 
-def refusal(status: int) -> JSONResponse:
-    headers = {"Retry-After": "1"} if status == _OVERLOADED else None
-    return JSONResponse({"detail": _DETAILS[status]}, status, headers)
+class Hosted:
+    """An app's outermost middleware, which makes its runtime current."""
 
+    def __init__(self, app: ASGIApp, host: Host) -> None:
+        self.app = app
+        self.host = host
 
-def _status_for(error: BaseException) -> int | None:
-    if isinstance(error, ExceptionGroup):  # from a task group
-        statuses = [_status_for(each) for each in error.exceptions]
-        return None if None in statuses else statuses[0]
-    if isinstance(error, ClientDisconnect):  # in the middle of its upload
-        return CLIENT_LEFT
-    if isinstance(error, ResourceExhaustedError):
-        return _OVERLOADED
-    return _TOO_SLOW if isinstance(error, DeadlineExceededError) else None
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            return await self.app(scope, receive, send)
+        cut_streams = scope.setdefault(CUT_STREAMS, [])
+        withheld = False
 
+        async def forward(message: Message) -> None:
+            # `BaseHTTPMiddleware` gives a failed stream a normal end before it passes the error on.
+            nonlocal withheld
+            if cut_streams and message["type"] == "http.response.start":
+                withheld = _looks_whole(message)  # the error that follows then gives 500
+            elif cut_streams and message["type"] == "http.response.body":
+                message = {**message, "more_body": True}
+            if not withheld:
+                await send(message)
 
-class Exchange:
-    """One request. Until its response starts, a disconnect or a deadline may cancel the handler.
-
-    After that, nothing here does: a stream looks after itself, and background tasks must run.
-    """
-
-    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self.client = Client(receive)
-        self._scope = scope
-        self._send = send
-        self._loop = asyncio.get_running_loop()
-        self._cancellation = asyncio.timeout(None)
-        self._timers: list[asyncio.TimerHandle] = []
-        self._settled = False
-        self._refusing: asyncio.Task[None] | None = None
-        self.set_cancel_on_disconnect(scope["method"] in ("GET", "HEAD"))
-
-    def set_deadline(self, seconds: float) -> None:
-        self._timers.append(self._loop.call_later(seconds, self._interrupt, _TOO_SLOW))
-
-    def set_cancel_on_disconnect(self, cancel: bool) -> None:
-        self._cancel_on_disconnect = cancel
-        if cancel:
-            self._timers.append(self._loop.call_later(_SECONDS_BEFORE_LISTENING, self._listen))
-
-    async def run(self, app: ASGIApp) -> None:
+        host = self.host
+        host.requests.add(forward)
         try:
-            async with self._cancellation:
-                await app(self._scope, self.client.receive, self._forward)
-        except TimeoutError:
-            if not self._cancellation.expired():
-                raise
+            with host.runtime.activate() if host.runtime else contextlib.nullcontext():
+                await self.app(scope, receive, forward)
         finally:
-            self._settle()
-            self.client.close()
-            if self._refusing is not None:
-                with contextlib.suppress(OSError):  # some servers say so if the client has gone
-                    await self._refusing
+            host.requests.remove(forward)
 
-    def _listen(self) -> None:
-        if self._cancel_on_disconnect and not self._settled:
-            self.client.watch(self._client_left)
 
-    def _client_left(self) -> None:
-        if self._cancel_on_disconnect:
-            self._interrupt(CLIENT_LEFT)
-
-    def _interrupt(self, status: int) -> None:
-        if self._settled:
-            return
-        self._settle()
-        # The answer does not wait for the handler, which may be slow to stop.
-        answer = refusal(status)(self._scope, self.client.receive, self._send)
-        self._refusing = self._loop.create_task(answer)
-        self._cancellation.reschedule(0)
-
-    def _settle(self) -> None:
-        self._settled = True
-        while self._timers:
-            self._timers.pop().cancel()
-
-    async def _forward(self, message: Message) -> None:
-        if self._refusing is None:
-            if message["type"] == "http.response.start":
-                self._settle()
-            await self._send(message)
+def _looks_whole(start: Message) -> bool:
+    """Whether middleware has gathered a stream into a successful response of known length."""
+    return start["status"] < 400 and "content-length" in Headers(raw=start.get("headers", []))
 
 
 class Supervisor:
@@ -145,3 +88,14 @@ class Supervisor:
             if started or (status := _status_for(error)) is None:
                 raise
             await refusal(status)(scope, receive, send)
+
+
+def _status_for(error: BaseException) -> int | None:
+    if isinstance(error, ExceptionGroup):  # from a task group
+        statuses = [_status_for(each) for each in error.exceptions]
+        return None if None in statuses else statuses[0]
+    if isinstance(error, ClientDisconnect):  # in the middle of its upload
+        return CLIENT_LEFT
+    if isinstance(error, ResourceExhaustedError):
+        return OVERLOADED
+    return TOO_SLOW if isinstance(error, DeadlineExceededError) else None

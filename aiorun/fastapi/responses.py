@@ -17,8 +17,8 @@ from aiorun.data.dataset import Dataset
 from aiorun.data.iterator import Iterator, iterate
 from aiorun.errors import FailedPreconditionError
 from aiorun.fastapi.encoding import FORMATS, Encode
-from aiorun.fastapi.host import STREAM_ERRORS
-from aiorun.fastapi.middleware import CLIENT_LEFT, EXCHANGE, refusal
+from aiorun.fastapi.exchange import CLIENT_LEFT, EXCHANGE, refusal
+from aiorun.fastapi.middleware import CUT_STREAMS
 
 
 class DatasetResponse(Response):
@@ -80,17 +80,17 @@ class DatasetResponse(Response):
                 await _race(_until_gone(scope, receive), self._write(iterator, wire))
             await wire.send(_body(b"", more=False))
         except ClientDisconnect:
-            if wire.started:  # the dataset may have raised it, with the client still there
-                scope.get(STREAM_ERRORS, []).append(ClientDisconnect)
-            else:  # middleware expects an answer, even if nobody hears it
+            if not wire.under_way:  # middleware expects an answer, even if nobody hears it
                 with contextlib.suppress(ClientDisconnect):
                     await refusal(CLIENT_LEFT)(scope, receive, wire.send)
-        except Exception as error:
-            if wire.started:
-                scope.get(STREAM_ERRORS, []).append(type(error))
+        except Exception:
+            if wire.under_way:
                 with contextlib.suppress(ClientDisconnect):
                     await wire.send(_body(self._format.failure))
             raise  # which makes the server break the connection
+        finally:
+            if wire.under_way:
+                scope.get(CUT_STREAMS, []).append(self)
 
     async def _write(self, iterator: Iterator[bytes], wire: "_Wire") -> None:
         first = await anext(iterator, b"")
@@ -105,14 +105,15 @@ class _Wire:
 
     def __init__(self, send: Send) -> None:
         self._send = send
-        self.started = False
+        self.under_way = False  # the response has started, and its end has not gone out
 
     async def send(self, message: Message) -> None:
-        self.started = True
+        self.under_way = True
         try:
             await self._send(message)
         except OSError as error:
             raise ClientDisconnect from error
+        self.under_way = message["type"] == "http.response.start" or message.get("more_body", False)
 
 
 def _body(data: bytes, more: bool = True) -> Message:

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from aiorun.data.formats.reader import Mark
+from aiorun.data.formats.base import Mark
 from aiorun.data.formats.rows import repeated
 from aiorun.data.formats.text import UNDECODABLE, Text
 from aiorun.errors import DataLossError, ResourceExhaustedError

@@ -11,9 +11,9 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 from aiorun.arguments import check_callable, check_count
+from aiorun.data.formats.base import Mark, Part, Piece, too_large
 from aiorun.data.formats.csv_header import QUOTE_HINT, TITLE_HINT, Header, csv, read_header
 from aiorun.data.formats.listing import File
-from aiorun.data.formats.reader import Mark, Part, Piece, too_large
 from aiorun.data.formats.rows import check_names, row_maker
 from aiorun.data.formats.text import UNDECODABLE, Text, TextFormat
 from aiorun.errors import DataLossError, InvalidArgumentError, ResourceExhaustedError, add_note

@@ -6,8 +6,8 @@ import json
 from collections.abc import Generator, Iterator
 from typing import Any
 
+from aiorun.data.formats.base import Mark, Part, Piece
 from aiorun.data.formats.listing import File
-from aiorun.data.formats.reader import Mark, Part, Piece
 from aiorun.data.formats.text import UNDECODABLE, Text, TextFormat
 from aiorun.errors import DataLossError
 

@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
+from aiorun.data.formats.base import Format, Mark, Part, Piece
 from aiorun.data.formats.extras import need
 from aiorun.data.formats.listing import File
-from aiorun.data.formats.reader import Format, Mark, Part, Piece
 from aiorun.data.formats.rows import check_names, repeated, row_maker
 from aiorun.data.formats.streams import READ_BYTES
 from aiorun.errors import DataLossError

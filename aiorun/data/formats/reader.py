@@ -5,54 +5,16 @@ position is a mark and a count of the entries (records and errors) to drop after
 nothing to keep, and a restore rereads one block at most.
 """
 
-import dataclasses
 import functools
 import hashlib
 import heapq
 import os
 from collections.abc import Generator, Iterator
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
+from aiorun.data.formats.base import Format, Mark, Part
 from aiorun.data.formats.listing import File
 from aiorun.errors import DataLossError, InvalidArgumentError, ResourceExhaustedError, add_note
-
-
-class Mark(NamedTuple):
-    """`offset` counts bytes (rows in Parquet). `line` lines lie before it, and `skip` after."""
-
-    offset: int = 0
-    line: int = 0
-    skip: int = 0
-
-
-class Part(NamedTuple):
-    """One of `count` shares of a file or of a list of files."""
-
-    count: int = 1  # type: ignore[assignment]
-    index: int = 0  # type: ignore[assignment]
-
-    def of(self, total: int) -> tuple[int, int]:
-        return total * self.index // self.count, total * (self.index + 1) // self.count
-
-
-Piece = tuple[Mark, list[Any] | Exception]
-
-
-@dataclasses.dataclass(kw_only=True)
-class Format:
-    """A kind of file. Its fields are the user's options, and those that compare affect results."""
-
-    def for_files(self, files: list[File]) -> Self:
-        """Return what will read some of `files`, in one pass."""
-        return self
-
-    def can_split(self, file: File) -> bool:
-        """Say whether `read` can find a part of `file` without reading the rest."""
-        return False
-
-    def read(self, file: File, mark: Mark, part: Part) -> Generator[Piece, None, None]:
-        """Yield runs of records, and the errors of bad ones. Raise if the rest is out of reach."""
-        raise NotImplementedError
 
 
 class Position(NamedTuple):
@@ -88,7 +50,9 @@ class Reader:
 
     def _file_blocks(self, start: Position, part: Part) -> Iterator[Block]:
         file = self.files[start.file]
-        part, (step, phase) = (part, Part()) if self.format.can_split(file) else (Part(), part)
+        step, phase = 1, 0
+        if part.count > 1 and not self.format.can_split(file):  # read all, and keep every `step`th
+            (step, phase), part = part, Part()
         mark, before, seen = start.mark, start.before, start.before
         pieces = self.format.read(file, mark, part)
         try:
@@ -157,9 +121,3 @@ def fingerprint(files: list[File]) -> str:
     # Without their folders, so that the data may be mounted elsewhere on the next run.
     facts = [(os.path.basename(file.name), file.size, file.version) for file in files]
     return hashlib.blake2b(ascii(facts).encode(), digest_size=8).hexdigest()
-
-
-def too_large(where: str, what: str, limit: int) -> ResourceExhaustedError:
-    return ResourceExhaustedError(
-        f"{where}: {what} is over {limit:,} bytes; raise max_record_bytes if that is expected"
-    )

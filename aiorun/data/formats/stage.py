@@ -8,8 +8,9 @@ from functools import partial
 from typing import Any
 
 from aiorun.data.chunk import CHUNK_BYTES, MAX_CHUNK, Chunk, State, join
+from aiorun.data.formats.base import Format, Part
 from aiorun.data.formats.listing import Listing
-from aiorun.data.formats.reader import Block, Format, Part, Position, Reader, fingerprint
+from aiorun.data.formats.reader import Block, Position, Reader, fingerprint
 from aiorun.data.formats.streams import READ_BYTES
 from aiorun.data.places import THREAD, TIME_SLICE, move_to
 from aiorun.data.run import Context

@@ -8,9 +8,9 @@ from typing import IO
 
 from aiorun.arguments import check_choice, check_count
 from aiorun.cancellation import check_cancelled
+from aiorun.data.formats.base import Format
 from aiorun.data.formats.compression import DECOMPRESSORS, BadData, Decompressed
 from aiorun.data.formats.listing import File
-from aiorun.data.formats.reader import Format
 from aiorun.errors import DataLossError
 
 READ_BYTES = 1 << 18

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Iterator
 from typing import IO, NamedTuple
 
+from aiorun.data.formats.base import Mark, too_large
 from aiorun.data.formats.listing import File
-from aiorun.data.formats.reader import Mark, too_large
 from aiorun.data.formats.streams import READ_BYTES, Stream, StreamFormat, advice_on
 from aiorun.errors import DataLossError, InvalidArgumentError
 

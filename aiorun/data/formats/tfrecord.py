@@ -5,9 +5,9 @@ import struct
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
+from aiorun.data.formats.base import Mark, Part, Piece, too_large
 from aiorun.data.formats.extras import need
 from aiorun.data.formats.listing import File
-from aiorun.data.formats.reader import Mark, Part, Piece, too_large
 from aiorun.data.formats.streams import Stream, StreamFormat, advice_on
 from aiorun.errors import DataLossError
 

@@ -287,6 +287,14 @@ async def test_a_lost_file_is_not_an_error_to_ignore_and_loses_nothing(write, tm
     assert (count + len(rest), rest[-1]) == (5001, "last")
 
 
+def test_the_small_files_before_a_lost_one_are_delivered(write):
+    paths = [write(f"a\n{n}\n", f"{n}.csv") for n in range(3)]
+    rows = iter(Dataset.read_csv(paths, types={"a": lambda a: paths[2].unlink(True) or int(a)}))
+    assert [next(rows), next(rows)] == [{"a": 0}, {"a": 1}]
+    with pytest.raises(FileNotFoundError, match=r"2\.csv"):
+        next(rows)
+
+
 async def test_reading_is_off_the_loop_bounded_and_closes_the_file(write):
     psutil = pytest.importorskip("psutil")
     path, threads = write("a,b\n" + ("1," + "x" * 1021 + "\n") * 20_000), []
