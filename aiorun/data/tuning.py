@@ -134,16 +134,19 @@ class Tuner:
 
     def _resize(self, seconds_each: float, least: int) -> None:
         lessons = self.lessons
+        most_bytes = self._chunk_bytes
         if self.device in POOLS:
             size = _POOL_CHUNK_SECONDS[self.device] / seconds_each
         elif self._overlaps and self.placement.workload is Workload.SCALES:
+            # A core stands idle between two chunks, while the loop hands over the next.
             size = _GIL_FREE_CHUNK_SECONDS / seconds_each
+            most_bytes = max(most_bytes, min(4 * CHUNK_BYTES, self._runtime.memory_budget // 64))
         else:
             size = _CHUNK_SECONDS / seconds_each
         size = min(size, 4 * self.size, MAX_CHUNK)
         if least * seconds_each < _LONGEST_TRIAL:
             size = max(size, least)
-        size = min(size, self._chunk_bytes / (lessons.bytes_per_element or 1))
+        size = min(size, most_bytes / (lessons.bytes_per_element or 1))
         if self._overlaps and not self._pure:
             # Calls within a chunk cannot overlap, so be slow to believe that they never wait.
             size = min(size, lessons.elements / (16 * self.limit))
