@@ -5,7 +5,7 @@ import weakref
 from aiorun.data.run import Run
 
 
-class _Ledger:
+class _Accounts:
     """Written from any thread and from finalizers, so each change is one step on a dict."""
 
     def __init__(self, _: object) -> None:
@@ -25,19 +25,19 @@ class Allowance:
 
     def __init__(self, run: Run) -> None:
         self._budget = run.runtime.memory_budget
-        self._ledger = ledger = run.runtime.state_of(_Ledger, _Ledger)
-        self._siblings = ledger.buffers.setdefault(id(run), set())
+        self._accounts = accounts = run.runtime.state_of(_Accounts, _Accounts)
+        self._siblings = accounts.buffers.setdefault(id(run), set())
         self._siblings.add(id(self))
-        self.release = weakref.finalize(self, ledger.strike, id(run), id(self))
+        self.release = weakref.finalize(self, accounts.strike, id(run), id(self))
 
     def declare(self, nbytes: int) -> None:
         """Say how much the buffer holds now."""
         if (key := id(self)) in self._siblings:
-            self._ledger.held[key] = nbytes
+            self._accounts.held[key] = nbytes
 
     def covers(self, held: int, coming: float) -> bool:
         """Whether a buffer that has `held` bytes may take in `coming` more."""
-        ledger = self._ledger
-        share = self._budget / (len(ledger.buffers) * len(self._siblings) or 1)
+        accounts = self._accounts
+        share = self._budget / (len(accounts.buffers) * len(self._siblings) or 1)
         # Shares shrink as iterators start, and an idle one cannot give back what it has read.
-        return held + coming < share and sum(ledger.held.values()) + coming < self._budget
+        return held + coming < share and sum(accounts.held.values()) + coming < self._budget

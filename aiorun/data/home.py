@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from aiorun.data.places import Journey, Place, carry, set_off
+from aiorun.data.places import Journey
 from aiorun.errors import FailedPreconditionError
 from aiorun.runtime import Runtime
 
@@ -48,19 +48,6 @@ class Home:
             with contextlib.suppress(RuntimeError):  # it has closed, and its tasks with it
                 loop.call_soon_threadsafe(fn, *args)
 
-    def launch(self, journey: Journey[None], spawn: Spawn) -> None:
-        """Run `journey` as a task, unless it finishes without having to move."""
-
-        def begin(step: Place) -> None:
-            try:
-                spawn(_carry, journey, step)
-            except (asyncio.CancelledError, FailedPreconditionError):  # closed meanwhile
-                journey.close()
-
-        if isinstance(step := set_off(journey), Place):
-            self.settle()
-            self.call(begin, step)
-
     def wait_for(self, spawn: Spawn, start: Callable[..., Journey[Any]], *args: Any) -> Any:
         """Block until the task `spawn(start, *args)` has ended, and return its result."""
         ended: concurrent.futures.Future[asyncio.Task[Any] | None] = concurrent.futures.Future()
@@ -76,7 +63,3 @@ class Home:
         if (task := ended.result()) is None or task.cancelled():
             raise FailedPreconditionError("this iterator is closed")
         return task.result()
-
-
-async def _carry(journey: Journey[None], step: Place) -> None:
-    await carry(journey, step)

@@ -1,9 +1,9 @@
 """Lets one coroutine move between the event loop and threads.
 
-A pull through a pipeline is a single coroutine. Before a stage calls the user's code it says
-`await move_to(place)`, and the driver carries the whole coroutine there, unless it is there
-already. So each stage is written once, neighbouring blocking stages share one hop, and a plain
-`for` loop runs them on its own thread with no hop at all.
+A pull through a pipeline is a single coroutine, here called a journey. Before a stage calls the
+user's code it says `await move_to(place)`, and the driver carries the whole journey there, unless
+it is there already. So each stage is written once, neighbouring blocking stages share one hop, and
+a plain `for` loop runs them on its own thread with no hop at all.
 
 Away from the loop, a coroutine may await only `move_to` and coroutines that obey this rule.
 """
@@ -111,16 +111,15 @@ def set_off(journey: Journey[T]) -> Place | Finished[T]:
         return Finished(stop.value)
 
 
-@types.coroutine
-def carry(journey: Journey[T], step: Any) -> Generator[Any, None, T]:
+async def carry(journey: Journey[T], step: Place | Finished[T]) -> T:
     """Run the rest of `journey`, whose last step was `step`, from a task."""
     while isinstance(step, Place):
-        step = yield from visit(journey, step)
-    return step.value  # type: ignore[no-any-return]
+        step = await _visit(journey, step)
+    return step.value
 
 
 @types.coroutine
-def visit(journey: Journey[T], place: Place) -> Generator[Any, None, Place | Finished[T]]:
+def _visit(journey: Journey[T], place: Place) -> Generator[Any, None, Place | Finished[T]]:
     """From a task, run `journey` at `place` until it finishes or asks for another."""
     if isinstance(place, Thread):
         try:
@@ -172,9 +171,9 @@ def drive_blocking(journey: Journey[None], wait_for: Callable[..., Any]) -> None
         while step is not THREAD and step is not ANYWHERE:
             if isinstance(step, Thread) and not step.pinned:
                 break
-            if isinstance(step := wait_for(_visit, journey, step), Finished):
+            if isinstance(step := wait_for(_visit_as_task, journey, step), Finished):
                 return
 
 
-async def _visit(journey: Journey[T], place: Place) -> Place | Finished[T]:
-    return await visit(journey, place)
+async def _visit_as_task(journey: Journey[T], place: Place) -> Place | Finished[T]:
+    return await _visit(journey, place)

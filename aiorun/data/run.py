@@ -19,6 +19,10 @@ from aiorun.runtime import Runtime
 
 if TYPE_CHECKING:
     from aiorun.data.runner import Runner
+    from aiorun.data.stages.read_ahead import ReadAhead
+
+# The stages between some point and the consumer that may read ahead without having been told to.
+Guesses = tuple["weakref.ref[ReadAhead]", ...]
 
 
 @dataclass
@@ -45,14 +49,10 @@ class Run:
         self.opened = False  # the first stages have been, so any others come on a later turn
         self.draining = False
         self.on_drain: set[Callable[[], object]] = set()  # called on the loop
-        # The read-ahead that the runtime added on its own, on the way from the consumer to the
-        # current pull. Each of these says whether it is empty, with someone waiting on it.
-        self.speculators = ContextVar[tuple[Callable[[], bool], ...]]("speculators", default=())
+        self.guesses = ContextVar[Guesses]("guesses", default=())  # those below the current task
         self.demand = Signal()
         self.spare_threads: list[OwnThread] = []
-        self.distrusted = weakref.WeakSet[
-            Any
-        ]()  # proven steps that have met data that is not plain
+        self.distrusted = weakref.WeakSet[Any]()  # maps whose proof does not cover their elements
         self.has_lazy_parts = False  # a function has returned a source that runs on demand
         self.one_thread = False  # the consumer is a plain `for` loop
         self.saveable = True  # if not, nothing need be copied for a state
@@ -93,9 +93,13 @@ class Run:
 
         Some effects show only at run time, when a stage below may already be reading ahead.
         """
-        if (waiting := self.speculators.get()) and not all(starved() for starved in waiting):
+        if (guesses := self.guesses.get()) and not _all_wanted(guesses):
             await move_to(LOOP)
-            await self.demand.until(lambda: all(starved() for starved in waiting))
+            await self.demand.until(lambda: _all_wanted(guesses))
+
+
+def _all_wanted(guesses: Guesses) -> bool:
+    return all((stage := ref()) is not None and stage.is_wanted() for ref in guesses)
 
 
 @dataclass(frozen=True)
@@ -107,6 +111,7 @@ class Context:
     epoch: int
     keeps: bool = False  # a stage below holds on to elements while it pulls more
     ahead: bool = False  # a stage below may pull past what has been delivered
+    guesses: Guesses = ()
     inner: bool = False  # this pipeline is what `flat_map` or `interleave` made of an element
     wanted: float = math.inf  # a guess at the most elements that the stages below will take
     meters: dict[object, Meter] = field(default_factory=dict)

@@ -60,7 +60,7 @@ class Runner:
         self._reported: tuple[str, str] | None = None
         if self._may_move and lessons.moved and tuner.wants_processes():
             self._may_move = False
-            tuner.move_to("process")
+            tuner.use("process")
 
     @property
     def reason(self) -> str:
@@ -85,7 +85,7 @@ class Runner:
         self._may_move = self.kernel.proven = False
         self.tuner.go_one_by_one()
         if self.node.on == "auto":
-            self.tuner.move_to("thread")
+            self.tuner.use("thread")
 
     async def run(
         self, items: Sequence[Any], careful: bool, keep: Keep, running: int
@@ -186,11 +186,11 @@ class Runner:
             return self._keep_on_threads(error)
         if not self.distrusted:
             self.tuner.lessons.moved = True
-            self.tuner.move_to("process")
+            self.tuner.use("process")
 
     def _keep_on_threads(self, error: Exception) -> None:
         self.tuner.placement.keep_on_threads(f"it cannot go to a process ({error})")
-        self.tuner.move_to("thread")
+        self.tuner.use("thread")
 
     async def _shipped(self) -> "Shipped":
         if self._shipping is None:
@@ -239,7 +239,7 @@ class Runner:
         if self.node.on == "auto" and 2 * len(items) >= tuner.size:
             tuner.placement.record_trip((time.perf_counter() - start) / turns, len(items))
             if tuner.placement.device == "thread":
-                tuner.move_to("thread")
+                tuner.use("thread")
         return result
 
 

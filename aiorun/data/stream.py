@@ -14,7 +14,7 @@ from typing import Any
 
 from aiorun import tracing
 from aiorun.data.checkpoint import Checkpoint, check_saveable, reseeded
-from aiorun.data.chunk import Chunk
+from aiorun.data.chunk import Chunk, Position
 from aiorun.data.home import Home
 from aiorun.data.ledger import Ledger
 from aiorun.data.own_task import OwnTask
@@ -95,7 +95,7 @@ class Stream:
         return item
 
     def _start_pull(self) -> None:
-        if self._claim_pull() and isinstance(step := set_off(pull := self._pull()), Place):
+        if self._claim_pull() and isinstance(step := set_off(pull := self._pull(LOOP)), Place):
             self._home.call(self._carry, pull, step)
 
     def _carry(self, pull: Journey[None], step: Place) -> None:
@@ -139,9 +139,9 @@ class Stream:
     def _pull_here(self) -> None:
         try:
             if current_runtime() is self.run.runtime:
-                return drive_blocking(self._pull(), self._wait_for)
+                return drive_blocking(self._pull(None), self._wait_for)
             with self.run.runtime.activate():
-                drive_blocking(self._pull(), self._wait_for)
+                drive_blocking(self._pull(None), self._wait_for)
         except BaseException:  # such as Ctrl-C, which may leave the pull in another thread's hands
             self._interrupt()
             raise
@@ -172,7 +172,7 @@ class Stream:
         self._pulling.release()
         self._changed.notify()
 
-    async def _pull(self) -> None:
+    async def _pull(self, caller: Place | None) -> None:
         try:
             root = self._root or await self._open()
             start = time.monotonic() if tracing.detailed else None
@@ -180,13 +180,9 @@ class Stream:
             if start is not None:
                 self.run.tracer.waited(start)
             if chunk is not None:
-                return self._deliver(chunk)
-            after = root.position
-            await self.run.scope.close()
-            if not self.run.draining:  # a drained pass stands where its last element left it
-                self._deliver(Chunk([], lambda _: after()))
-            self._ended = True
-            self._let_go()
+                self._deliver(chunk)
+            else:
+                await self._finish(root.position)
         except Exception as error:
             with contextlib.suppress(Exception):  # the first error is the one to report
                 await self.run.scope.close()
@@ -195,8 +191,18 @@ class Stream:
         except BaseException:
             self._interrupt()
             raise
+        else:
+            if caller is not None and asyncio._get_running_loop() is None:
+                await move_to(caller)  # so that a thread wakes the loop once, and not twice
         finally:
             self._end_pull()
+
+    async def _finish(self, end: Position) -> None:
+        await self.run.scope.close()
+        if not self.run.draining:  # a drained pass stands where its last element left it
+            self._deliver(Chunk([], lambda _: end()))
+        self._ended = True
+        self._let_go()
 
     def _let_go(self) -> None:
         self.teardown.unregister()

@@ -9,9 +9,10 @@ from functools import partial
 from typing import Any
 
 from aiorun.data.home import Home
-from aiorun.data.places import LOOP, Journey, drive_blocking, move_to
+from aiorun.data.places import LOOP, Journey, Place, carry, drive_blocking, move_to, set_off
 from aiorun.data.scope import Scope
 from aiorun.data.signal import Signal
+from aiorun.errors import FailedPreconditionError
 from aiorun.runtime import Runtime
 
 logger = logging.getLogger("aiorun")
@@ -55,8 +56,15 @@ class Teardown:
 
     def close_soon(self) -> None:
         """Begin to close. If nobody waits for the outcome, an error is logged."""
-        if self._begin():
-            self._home.launch(self._close(), self._spawn)
+        if self._begin() and isinstance(step := set_off(closing := self._close()), Place):
+            self._home.settle()
+            self._home.call(self._carry, closing, step)
+
+    def _carry(self, closing: Journey[None], step: Place) -> None:
+        try:
+            self._spawn(carry, closing, step)
+        except FailedPreconditionError:  # the runtime has closed meanwhile
+            closing.close()
 
     def abandon(self) -> None:
         """Close, from a finalizer: that may have interrupted anything, so it only leaves word."""

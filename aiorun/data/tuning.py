@@ -110,7 +110,7 @@ class Tuner:
             self.go_one_by_one()
             self._settle()
 
-    def move_to(self, device: Device) -> None:
+    def use(self, device: Device) -> None:
         self.device = device
         self._settle()
 

@@ -458,3 +458,14 @@ async def test_an_error_below_a_filter_is_numbered_among_the_elements_that_passe
             Dataset.range(100).filter(lambda x: x % 10 == 0).map(lambda x: 1 // (x - 70)).to_list()
         )
     assert "in map(<lambda>), at element 7;" in caught.value.__notes__[0]
+
+
+async def test_a_generator_waits_for_every_buffer_below_it_whichever_began_first():
+    log = []
+    parts = Dataset.from_iterable([[3] * 16, map(logged(log, "a"), [1] * 50)])
+    # It is slow at first, so the map's tasks start within the first pull, and the buffer's after.
+    slow = parts.flat_map(lambda part: part, pure=True).map(lambda x: x**60_000 % 2)
+    async with slow.iterator() as it:
+        assert await read(it, 18) == [1] * 18
+        await settle()
+    assert len(log) == 2

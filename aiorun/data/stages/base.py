@@ -73,10 +73,13 @@ class Node:
 
     def start(self, context: Context, state: State) -> "Stage":
         """Return a stage that goes on from `state`. It does no work until it is pulled."""
-        if state.get("ended", -1) >= self.depth:
+        if self.has_ended(state):
             self.load_objects(state["objects"])
             return Ended(self, context, state)
         return self.open(context, state)
+
+    def has_ended(self, state: State) -> bool:
+        return bool(state.get("ended", -1) >= self.depth)
 
     def accepts(self, saved: Any) -> bool:
         """Whether this step can go on from `saved`, its entry in a state that may be forged."""
@@ -86,7 +89,7 @@ class Node:
         """Whether the pipeline that ends here can start from `state`."""
         if type(state) is not dict or not is_count(state.get("ended", 0)):
             return False
-        if state.get("ended", -1) >= self.depth:
+        if self.has_ended(state):
             return is_list(state.get("objects"), len(self.stateful_objects))
         if self.depth in state and not self.accepts(state[self.depth]):
             return False

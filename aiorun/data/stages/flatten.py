@@ -202,15 +202,15 @@ class FlatMapStage(UnbatchStage):
     async def open_inner(self, item: Any, before: Position | None) -> None:
         (element, result), saved, self._saved = item, self._saved, {}
         after, depth, run = self.input.position, self.node.depth, self.context.run
-        await move_to(THREAD)
+        if not (inspect.isgenerator(result) or inspect.isasyncgen(result)):
+            await move_to(THREAD)  # to copy it, or to examine its functions
         try:
             inner = self.node.as_node(result).rewritten(lambda node: node.for_one_pass().bound())
         except Exception as error:
             return self.fail(error, after)
         if isinstance(inner, Iterated) and inner.owned:
-            inner = replace(
-                inner, line=self.node.line
-            )  # it was made here, far from the user's code
+            # It was made here, far from the user's code.
+            inner = replace(inner, line=self.node.line)
         run.has_lazy_parts |= inner.lazy
         if "seeds" in saved:
             if not (are_seeds_of(inner, saved["seeds"]) and inner.fits(saved["inner"])):

@@ -1,19 +1,22 @@
 """Taking turns among the pipelines that a function makes of each element."""
 
 import asyncio
-from collections import deque
+from collections import Counter, deque
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
-from aiorun.data.chunk import Chunk, Position, State
+from aiorun.data.chunk import MAX_CHUNK, Chunk, Mark, Position, State, failed
 from aiorun.data.run import Context
 from aiorun.data.runner import Runner
 from aiorun.data.stages.base import Node, Stage, is_count, is_tuple
 from aiorun.data.stages.flatten import FlatMap
-from aiorun.data.stages.holding import Held, Holder, Moment, saved_holding
+from aiorun.data.stages.holding import Held, Holder, saved_holding
 from aiorun.data.stages.read_ahead import Prefetch, PrefetchStage
 
-_STEP = 512  # elements passed on in one go
+# By the ordinal of a seated element: its slot, and how far its pipeline has been read.
+Positions = dict[int, tuple[int, Position]]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -71,7 +74,7 @@ class InterleaveStage(Stage):
         self._slots: list[Strand | None] = [None] * node.cycle_length
         self._upcoming: deque[Strand] = deque()  # started early, for the next empty slots
         self._turn, self._given = self._holder.saved_extra((0, 0))
-        self._positions: dict[int, tuple[int, Position]] = {}  # by ordinal: the slot, and how far
+        self._positions: Positions = {}
         self._turns = asyncio.Semaphore(node.concurrency) if node.concurrency else None
         self._input_ended = False
         self._runner: Runner | None = None
@@ -83,7 +86,9 @@ class InterleaveStage(Stage):
         if strand is None:
             await self._fill_slot()
         elif await strand.stage.fill():
-            self._pass_on(strand.stage.failing)
+            if strand.stage.failing:
+                return self._pass_failure(strand)
+            self._pass_values()
         else:
             self._slots[self._turn] = None
             del self._positions[strand.entry.ordinal]
@@ -128,7 +133,7 @@ class InterleaveStage(Stage):
                 return self._next_turn() if any(self._slots) else self.end()
             if source.failing:
                 holder.skip(failure := source.take())
-                return self.emit(self._chunk(failure.items, [self._moment()], failed=True))
+                return self._emit_failure(failure)
             await self._start_next()
         self._seat(self._upcoming.popleft(), self._turn)
         while len(self._upcoming) < (self.node.concurrency or 0) and await self._more_is_ready():
@@ -144,21 +149,63 @@ class InterleaveStage(Stage):
         ready = source.available or (self.node.input.replayable and await source.fill())
         return bool(ready) and not source.failing
 
-    def _pass_on(self, failing: bool) -> None:
-        items: list[Any] = []
-        moments = []
-        while len(items) < (1 if failing else _STEP) and (strand := self._slots[self._turn]):
-            stage = strand.stage
-            if not stage.available or stage.failing != failing:
-                break
-            items += stage.take(1).items
-            self._positions[strand.entry.ordinal] = (self._turn, stage.position)
-            self._given += not failing
-            if self._given == self.node.block_length:
+    def _pass_failure(self, strand: Strand) -> None:
+        failure = strand.stage.take()
+        self._seat(strand, self._turn)
+        self._emit_failure(failure)
+
+    def _emit_failure(self, failure: Chunk) -> None:
+        holder, positions = self._holder, self._positions.copy()
+        moment = holder.moment((self._turn, self._given))
+        self.emit(failed(failure.items[0], lambda: holder.state(moment, _tags(positions))))
+
+    def _pass_values(self) -> None:
+        """Take from each strand in one go, and then deal out what was taken."""
+        holder, before = self._holder, self._positions.copy()
+        order, turns = self._take_turns()
+        taken: dict[int, tuple[int, Mark, int]] = {}
+        rest: dict[int, Iterator[Any]] = {}
+        for slot, count in Counter(order).items():
+            strand = self._slots[slot]
+            assert strand is not None
+            chunk = strand.stage.take(count)
+            taken[slot], rest[slot] = (
+                (strand.entry.ordinal, chunk.mark, chunk.offset),
+                iter(chunk.items),
+            )
+            self._seat(strand, slot)
+        cursor, released, _ = holder.moment()
+
+        def mark(count: int) -> State:
+            positions = before.copy()
+            for slot, given in Counter(order[:count]).items():
+                ordinal, inner, offset = taken[slot]
+                positions[ordinal] = (slot, partial(inner, offset + given))
+            return holder.state((cursor, released, turns[count - 1]), _tags(positions))
+
+        self.emit(Chunk(list(map(next, map(rest.__getitem__, order))), mark))
+
+    def _take_turns(self) -> tuple[list[int], list[tuple[int, int]]]:
+        """Go on while values are ready. Return each one's slot, and whose turn it is after each."""
+        block, first = self.node.block_length, (self._turn, self._given)
+        ready = [
+            each.stage.available if each and each.stage.available and not each.stage.failing else 0
+            for each in self._slots
+        ]
+        order, turns = list[int](), list[tuple[int, int]]()
+        while ready[self._turn] and len(order) < MAX_CHUNK:
+            ready[self._turn] -= 1
+            order.append(self._turn)
+            self._given += 1
+            if self._given == block:
                 self._next_turn()
                 self._skip_empty_slots()
-            moments.append(self._moment())
-        self.emit(self._chunk(items, moments, failing))
+            turns.append((self._turn, self._given))
+            if turns[-1] == first:  # a whole round, which repeats until a strand runs short
+                slots = set(order)
+                more = min(MAX_CHUNK // len(order) - 1, *[ready[slot] // block for slot in slots])
+                return order * (1 + more), turns * (1 + more)
+        return order, turns
 
     def _next_turn(self) -> None:
         self._turn, self._given = (self._turn + 1) % self.node.cycle_length, 0
@@ -167,15 +214,6 @@ class InterleaveStage(Stage):
         while self._input_ended and self._slots[self._turn] is None:
             self._next_turn()
 
-    def _moment(self) -> tuple[Moment, dict[int, tuple[int, Position]]]:
-        return self._holder.moment((self._turn, self._given)), self._positions.copy()
 
-    def _chunk(self, items: Any, moments: list[Any], failed: bool) -> Chunk:
-        holder = self._holder
-
-        def mark(count: int) -> State:
-            moment, positions = moments[count - 1]
-            tags = {ordinal: (slot, position()) for ordinal, (slot, position) in positions.items()}
-            return holder.state(moment, tags)
-
-        return Chunk(items, mark, failed=failed)
+def _tags(positions: Positions) -> dict[int, tuple[int, State]]:
+    return {ordinal: (slot, position()) for ordinal, (slot, position) in positions.items()}

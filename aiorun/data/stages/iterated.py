@@ -96,7 +96,7 @@ class IteratedStage(Source):
         self._interrupted = False
         self._error: BaseException | None = None  # from the step that has just been taken
         self._close_error: Exception | None = None
-        self._mark_at: Mark = self._mark_by_count if node.replay else self._refuse
+        self._mark_at: Mark = _mark_by_count if node.replay else partial(_refuse, node)
 
     async def produce(self, need: int) -> None:
         await self.context.run.asked()
@@ -164,13 +164,6 @@ class IteratedStage(Source):
         saved = self.context.snapshot(self._object.state_dict, now=True)
         return lambda _: {0: saved()}
 
-    @staticmethod
-    def _mark_by_count(count: int) -> State:
-        return {0: count}
-
-    def _refuse(self, count: int) -> State:
-        raise self.node.cannot_save(str(self.node.unsaveable))
-
     async def _try_to_open(self) -> None:
         try:
             await self._open()
@@ -202,6 +195,7 @@ class IteratedStage(Source):
         return self.node.owned or self._iterator is not self.node.source
 
     async def _close_async_iterator(self) -> None:
+        self.context.run.on_drain.discard(self._interrupt)
         if self._is_ours() and hasattr(self._iterator, "aclose"):
             try:
                 await self._iterator.aclose()
@@ -242,3 +236,11 @@ class IteratedStage(Source):
     def _close_iterator(self) -> None:
         if self._is_ours() and not self._stepping and inspect.isgenerator(self._iterator):
             self._iterator.close()
+
+
+def _mark_by_count(count: int) -> State:
+    return {0: count}
+
+
+def _refuse(node: Iterated, count: int) -> State:
+    raise node.cannot_save(str(node.unsaveable))

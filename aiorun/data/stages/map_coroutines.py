@@ -50,7 +50,6 @@ class CoroutineMapStage(MapStage):
         self._passing = False  # `_pass_on` is due to be called
 
     def begin(self) -> None:
-        self._overlapping = True
         self.spawn(self._feed)
 
     def is_wanted(self) -> bool:

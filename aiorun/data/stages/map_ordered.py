@@ -44,15 +44,13 @@ class MapStage(ReadAhead):
         if self._object is not None and node.ordered and node.depth in state:
             load_object(self._object, state[node.depth])
         self._workers = self._running = 0
-        self._overlapping = self._pulling = self._input_ended = False
+        self._pulling = self._input_ended = False
         source = node.input
         self._on_demand = source.lazy and not overlaps
         self._gathers = overlaps and source.lazy
         if self._gathers:  # its elements come one at a time, and chunks must be made of them
             source = Prefetch(inputs=(source,), depth=source.depth, size=1, gathers=True)
-        self.input = self.open_input(
-            source, context.reading_ahead() if overlaps else context, state
-        )
+        self.input = self.open_input(source, self.upstream() if overlaps else context, state)
 
     def open_input(self, source: Node, context: Context, state: State) -> Stage:
         return source.start(context, state)
@@ -61,7 +59,7 @@ class MapStage(ReadAhead):
         return self.tuner.spread and not self._waits_its_turn
 
     async def produce(self, need: int) -> None:
-        if self._overlapping:
+        if self.ahead:
             return await super().produce(need)
         if self.should_overlap():
             await self.start()
@@ -159,15 +157,15 @@ class MapStage(ReadAhead):
     def _with_object(self, chunk: Chunk) -> Chunk:
         if self._object is None:
             return chunk
-        saved = self.context.snapshot(self._object.state_dict, now=self._overlapping)
+        saved = self.context.snapshot(self._object.state_dict, now=self.ahead)
         return chunk.with_state(self.node.depth, lambda _: saved())
 
     def begin(self) -> None:
-        self._overlapping, self.exhausted = True, False
+        self.exhausted = False
         self._hire()
 
     def emptied(self) -> None:
-        self._overlapping = False
+        self.ahead = False
         self.ended = self._input_ended
 
     def _hire(self) -> None:

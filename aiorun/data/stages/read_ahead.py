@@ -3,9 +3,10 @@
 import asyncio
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from aiorun.config import AUTO, Auto
 from aiorun.data.budget import Allowance
@@ -15,7 +16,7 @@ from aiorun.data.places import ANYWHERE, LOOP, TIME_SLICE, Journey, drive, move_
 from aiorun.data.run import Context
 from aiorun.data.signal import Signal
 from aiorun.data.stages.base import Cardinality, Node, Stage
-from aiorun.data.stages.iterated import IteratedStage
+from aiorun.data.stages.iterated import Iterated, IteratedStage
 from aiorun.errors import FailedPreconditionError
 
 _AUTO_BYTES = 16 << 20  # an automatic buffer stops growing at this size
@@ -45,11 +46,17 @@ class ReadAhead(Stage):
         self.room = Signal()
         self.exhausted = False  # no more slots will be added
         self.waiting = False  # the consumer is waiting for the first slot
-        self._allowed = allowed  # the user asked for read-ahead, so effects above need not wait
+        self.ahead = False  # its tasks do the work, and not its consumer's pull
+        # If the user has `allowed` reading ahead, effects above need not wait for the consumer.
+        self._guesses = () if allowed else (*context.guesses, weakref.ref(self))
         self._filled = Signal()
         self._broken: Exception | None = None
         self._added = self._removed = 0
         self._bytes_added = self._bytes_removed = 0
+
+    def upstream(self) -> Context:
+        """Return the context for an input that this stage may read ahead."""
+        return replace(self.context, keeps=True, ahead=True, guesses=self._guesses)
 
     def begin(self) -> None:
         """Start the first task. This runs on the loop."""
@@ -72,6 +79,7 @@ class ReadAhead(Stage):
             self.started = True
             self._allowance = Allowance(self.context.run)
             self.context.scope.on_close(self._release)
+        self.ahead = True
         self.begin()
 
     async def _release(self) -> None:
@@ -83,11 +91,7 @@ class ReadAhead(Stage):
         self.context.scope.spawn(self._supervise, work)
 
     async def _supervise(self, work: Callable[[], Journey[None]]) -> None:
-        speculators = self.context.run.speculators
-        if self._allowed:
-            speculators.set(())
-        elif self.is_wanted not in speculators.get():
-            speculators.set((*speculators.get(), self.is_wanted))
+        self.context.run.guesses.set(self._guesses)
         try:
             await drive(work)
         except Exception as error:
@@ -100,7 +104,8 @@ class ReadAhead(Stage):
                 self._filled.notify()
 
     def is_wanted(self) -> bool:
-        return self.waiting and not self.slots
+        """Whether whatever it pulls now has been asked for by its own consumer."""
+        return not self.ahead or (self.waiting and not self.slots)
 
     @property
     def buffered(self) -> int:
@@ -200,11 +205,11 @@ class Prefetch(Node):
     def open(self, context: Context, state: State) -> Stage:
         if not self.size:
             return self.input.start(context, state)
-        source = self.input.start(context.reading_ahead(), state)
-        if isinstance(source, IteratedStage) and source.node.stateful_object is None:
-            return SourcePrefetchStage(self, context, state, source)
-        kind = InjectedPrefetchStage if self.injected else PrefetchStage
-        return kind(self, context, state, source)
+        if self.injected:
+            return InjectedPrefetchStage(self, context, state)
+        plain = isinstance(self.input, Iterated) and self.input.stateful_object is None
+        plain &= not self.input.has_ended(state)
+        return (SourcePrefetchStage if plain else PrefetchStage)(self, context, state)
 
     @property
     def is_noop(self) -> bool:
@@ -228,11 +233,11 @@ class Prefetch(Node):
 class PrefetchStage(ReadAhead):
     node: Prefetch
 
-    def __init__(self, node: Prefetch, context: Context, state: State, source: Stage) -> None:
+    def __init__(self, node: Prefetch, context: Context, state: State) -> None:
         super().__init__(node, context, state, allowed=not node.injected)
         self.size = node.size
         self.turns: asyncio.Semaphore | None = None  # shared by buffers that limit their pulls
-        self._input = source
+        self._input = node.input.start(self.upstream(), state)
         self._depth = 2  # in chunks, if the size is automatic
         self._was_full = False
 
@@ -305,9 +310,10 @@ class SourcePrefetchStage(PrefetchStage):
     That delays no element: a consumer that finds the buffer empty takes the run as it stands.
     """
 
-    def __init__(self, node: Prefetch, context: Context, state: State, source: IteratedStage):
-        super().__init__(node, context, state, source)
-        self._source = source
+    def __init__(self, node: Prefetch, context: Context, state: State) -> None:
+        super().__init__(node, context, state)
+        assert isinstance(self._input, IteratedStage)
+        self._source = source = self._input
         self._run_length = 1
         self._stored = 0  # of the run in hand
         self._storing = threading.Lock()
