@@ -74,14 +74,15 @@ class Iterator(Generic[T]):
         """Switch to a new stream, and return the old one, which the caller must close."""
         with self._lock:
             self._check_open()
-            old = self._stream
-            self._stream = stream = Stream(dataset, epoch, saved, old)
-            self._unread = None
-            self._drop_factory()
-            if old is not None:
-                self._finalizer.detach()
-            self._finalizer = weakref.finalize(self, stream.teardown.abandon)
-            self._finalizer.atexit = False  # the runtime closes it then
+            return self._switch(Stream(dataset, epoch, saved, self._stream))
+
+    def _switch(self, stream: Stream) -> Stream | None:
+        old, self._stream, self._unread = self._stream, stream, None
+        self._drop_factory()
+        if old is not None:
+            self._finalizer.detach()
+        self._finalizer = weakref.finalize(self, stream.teardown.abandon)
+        self._finalizer.atexit = False  # the runtime closes it then
         return old
 
     def _bind_made(self, dataset: Pipeline) -> None:
@@ -96,9 +97,8 @@ class Iterator(Generic[T]):
             saved = Checkpoint.decode(state, dataset.node)
             with self._lock:
                 if self._unread is unread:  # or it was read or initialised meanwhile
-                    self._closed, closed = False, self._closed  # a closed one can still be saved
-                    self._bind(dataset, None, saved)
-                    if closed:
+                    self._switch(Stream(dataset, None, saved))
+                    if self._closed:  # and yet it can be saved
                         self.close()
 
     def _drop_factory(self) -> None:

@@ -1,6 +1,7 @@
 """Keeps count of what a pass has delivered, since that is what a saved state stands for."""
 
 import copy
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from operator import length_hint
@@ -21,11 +22,14 @@ class Noted(NamedTuple):
 
 
 class Ledger:
-    """Consumers take elements straight from a list's iterator, which does the counting."""
+    """Consumers take elements straight from a deque's iterator, which does the counting.
+
+    Unlike a list's, it gives each element once even to threads that have no GIL between them.
+    """
 
     def __init__(self, start: Checkpoint) -> None:
         self._start = start
-        self.restored_elements = iter(start.pending)
+        self.restored_elements = iter(deque(start.pending))
         first: Point = (lambda _: start.state, 0, 0)
         # The chunk that is being handed out: its cursor and length, whether making it again would
         # repeat effects, and the points before and after it. One tuple, for other threads' sake.
@@ -33,7 +37,7 @@ class Ledger:
 
     def hand_out(self, chunk: Chunk, has_effects: bool, uncopied: int) -> Iterator[Any]:
         """Return a cursor over `chunk`, which follows the last one."""
-        items = [*chunk.items]
+        items = deque(chunk.items)
         cursor, after = iter(items), (chunk.mark, chunk.offset + len(items), uncopied)
         costly = has_effects and not chunk.failed
         self._delivery = (cursor, len(items), costly, self._delivery[-1], after)

@@ -7,6 +7,7 @@ until it first has to wait: just as asyncio's eager tasks do when they are creat
 
 import asyncio
 import contextvars
+import operator
 from collections import deque
 from collections.abc import Awaitable, Callable, Generator
 from typing import Any
@@ -26,12 +27,19 @@ class OwnTask:
     """
 
     def __init__(self, spawn: Callable[..., asyncio.Task[None]], last: Job | None = None) -> None:
-        self.serving = True
+        self._serving = True
+        self._variables = _variables()
         self._jobs: deque[Job] = deque()  # the first is running
         self._bed = _Bed()
         self._idle = Signal()
         self.task = spawn(self._serve, last)
         self.task.add_done_callback(self._stop)
+
+    def can_stand_in(self) -> bool:
+        """Whether it is as good as a new task: alive, and with the caller's context variables."""
+        theirs, ours = _variables(), self._variables
+        same = len(theirs) == len(ours) and all(map(operator.is_, theirs, ours))
+        return same and self._serving and not self.task.cancelling()
 
     def start(self, job: Job) -> None:
         """Run `job` as far as it goes without waiting, unless an earlier one is still running."""
@@ -49,13 +57,13 @@ class OwnTask:
 
     def retire(self) -> None:
         """End the task, once it has run the jobs that it has."""
-        self.serving = False
+        self._serving = False
         self._bed.wake()
 
     async def _serve(self, last: Job | None) -> None:
         jobs, bed = self._jobs, self._bed
         try:
-            while jobs or self.serving:
+            while jobs or self._serving:
                 if jobs:
                     await jobs[0]()
                     jobs.popleft()
@@ -70,9 +78,14 @@ class OwnTask:
         return not self._jobs or self.task.done()
 
     def _stop(self, _: object) -> None:
-        self.serving = False
+        self._serving = False
         self._jobs.clear()
         self._idle.notify()
+
+
+def _variables() -> list[object]:
+    context = contextvars.copy_context()
+    return [*context, *context.values()]
 
 
 class _Bed:

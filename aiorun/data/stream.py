@@ -2,8 +2,6 @@
 
 import asyncio
 import contextlib
-import contextvars
-import operator
 import threading
 import time
 import weakref
@@ -69,8 +67,7 @@ class Stream:
         self._broken: Exception | None = None
         self._interrupted = False
         self._pulling = threading.Lock()
-        self._puller: OwnTask | None = None
-        self._puller_variables: list[Any] = []
+        self._puller: OwnTask | None = None  # where pulls go on once they need a task
         self._savers: set[object] = set()  # no pull starts while there are any
         self._changed = Signal()
         self._turns = weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Lock]()
@@ -100,16 +97,12 @@ class Stream:
 
     def _carry(self, pull: Journey[None], step: Place) -> None:
         """Go on with `pull` in a task that has the caller's context variables."""
-        context, puller = contextvars.copy_context(), self._puller
-        variables, had = [*context, *context.values()], self._puller_variables
-        same = len(variables) == len(had) and all(map(operator.is_, variables, had))
-        if not (same and puller and puller.serving) or puller.task.cancelling():
+        if (puller := self._puller) is None or not puller.can_stand_in():
             self._retire_puller()
             try:
                 self._puller = puller = OwnTask(self._scope.spawn)
             except (asyncio.CancelledError, FailedPreconditionError):  # closed meanwhile
                 return pull.close()
-            self._puller_variables = variables
         puller.start(partial(carry, pull, step))
 
     def _retire_puller(self) -> None:
@@ -138,7 +131,7 @@ class Stream:
 
     def _pull_here(self) -> None:
         try:
-            if current_runtime() is self.run.runtime:
+            if current_runtime() is self.run.runtime:  # activating costs as much as a quick pull
                 return drive_blocking(self._pull(None), self._wait_for)
             with self.run.runtime.activate():
                 drive_blocking(self._pull(None), self._wait_for)
@@ -173,6 +166,7 @@ class Stream:
         self._changed.notify()
 
     async def _pull(self, caller: Place | None) -> None:
+        """Make the next chunk, with the claim already held. `caller` is where to end up."""
         try:
             root = self._root or await self._open()
             start = time.monotonic() if tracing.detailed else None

@@ -1,0 +1,119 @@
+"""Async sources and functions start at once, and yet in a task that is not the consumer's."""
+
+import asyncio
+import contextvars
+import itertools
+
+import anyio
+import pytest
+
+from aiorun import Dataset
+from tests.data.helpers import read
+
+
+async def count():
+    for x in itertools.count():
+        yield x
+
+
+async def same(x):
+    return x
+
+
+@pytest.fixture(params=["lazy", "eager"])
+async def any_tasks(request):
+    if request.param == "eager":
+        if not hasattr(asyncio, "eager_task_factory"):
+            pytest.skip("eager tasks came with Python 3.12")
+        if not isinstance(loop := asyncio.get_running_loop(), asyncio.BaseEventLoop):
+            pytest.skip("uvloop has its own way to make tasks")
+        loop.set_task_factory(asyncio.eager_task_factory)
+
+
+pytestmark = pytest.mark.usefixtures("any_tasks")
+
+
+async def test_elements_that_are_ready_need_no_turn_of_the_loop():
+    async with Dataset.from_generator(count).map(same).iterator() as it:
+        await read(it, 2)
+        loop, turns = asyncio.get_running_loop(), []
+        for _ in range(20):
+            mark = loop.call_soon(turns.append, None)  # it runs only if the call has to wait
+            await anext(it)
+            mark.cancel()
+    assert len(turns) < 20
+
+
+async def wait_with_asyncio():
+    async with asyncio.timeout(0):
+        await asyncio.Event().wait()
+
+
+async def wait_with_anyio():
+    with anyio.fail_after(0):
+        await asyncio.Event().wait()
+
+
+@pytest.mark.parametrize("wait", [wait_with_asyncio, wait_with_anyio])
+async def test_a_timeout_in_the_users_code_cancels_only_that_code(wait):
+    async def late(x):
+        with pytest.raises(TimeoutError):
+            await wait()
+        return x
+
+    async def source():
+        for x in range(5):
+            yield await late(x)
+
+    assert [x async for x in Dataset.from_generator(source).map(late)] == [0, 1, 2, 3, 4]
+    assert not asyncio.current_task().cancelling()
+
+
+async def test_a_generator_whose_timeout_passes_between_elements_fails_and_is_closed():
+    closed = asyncio.Event()
+
+    async def source():
+        try:
+            async with asyncio.timeout(0):
+                yield 0
+        finally:
+            closed.set()
+
+    async with Dataset.from_generator(source).iterator() as it:
+        assert await it.get_next() == 0
+        await closed.wait()
+        with pytest.raises(RuntimeError, match="cancelled"):
+            await it.get_next()
+        assert await read(it) == []
+
+
+@pytest.mark.parametrize("kind", ["async", "blocking"])
+async def test_a_function_sees_the_context_of_the_call_that_asked(kind):
+    caller = contextvars.ContextVar("caller")
+
+    async def awaiting(_):
+        return caller.get()
+
+    dataset = Dataset.range(9).map(awaiting if kind == "async" else lambda _: caller.get())
+    async with dataset.iterator() as it:
+        for _ in range(3):
+            caller.set(mine := [])
+            assert [each is mine for each in (await anext(it), await anext(it))] == [True, True]
+
+
+async def test_a_pass_leaves_no_task_once_it_has_ended_even_if_it_is_not_closed():
+    async def three():
+        for x in range(3):
+            yield x
+
+    it = Dataset.from_generator(three).map(same).iterator()
+    assert await read(it) == [0, 1, 2]
+    assert asyncio.all_tasks() == {asyncio.current_task()}
+
+
+async def test_a_pass_goes_on_after_its_idle_task_is_cancelled():
+    async with Dataset.range(4).map(same).iterator() as it:
+        assert await read(it, 2) == [0, 1]
+        for task in asyncio.all_tasks() - {asyncio.current_task()}:
+            task.cancel()
+        assert await read(it) == [2, 3]
