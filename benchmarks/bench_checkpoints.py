@@ -5,7 +5,6 @@ import collections
 import contextlib
 import itertools
 import json
-import statistics
 import sys
 import tempfile
 from pathlib import Path
@@ -16,7 +15,7 @@ import numpy as np
 from aiorun import Dataset
 from aiorun.data.chunk import Chunk
 from aiorun.data.stages.holding import Holder
-from benchmarks.harness import compare, peer, timed
+from benchmarks.harness import compare, peer
 
 # Each contestant is (save, restore). A restore is timed up to the first element after it.
 
@@ -131,10 +130,6 @@ async def tracking():
             "saving every 100 batches": lambda d=dataset: run(d, 100),
         }
         await compare(f"{title}, batch(256)", contestants, items=items, rounds=9)
-    # A filter also lists the positions that it keeps, which no patch can take out.
-    kept = [x % 3 != 0 for x in range(4096)]
-    times = [await timed(lambda: list(itertools.compress(range(4096), kept))) for _ in range(99)]
-    print(f"\nA filter's list of positions: {statistics.median(times) / 4096 * 1e9:.0f} ns each")
 
 
 async def cache():

@@ -5,6 +5,7 @@ Input may come from a stranger who computed a valid checksum, so decoding keeps 
 byte is used twice, no length is believed before its bytes are there, and no user code runs.
 """
 
+import functools
 import itertools
 import json
 import math
@@ -134,7 +135,7 @@ class _Encoder:
         kinds = set(map(type, values))
         if kinds <= _JSON_ATOMS or (kinds == {int} and min(values) > -_BIG and max(values) < _BIG):
             return list(values)
-        return [self.pack(value, depth + 1) for value in values]
+        return [v if type(v) in _JSON_ATOMS else self.pack(v, depth + 1) for v in values]
 
     def pack(self, value: Any, depth: int) -> Any:
         cls: type = type(value)
@@ -153,6 +154,8 @@ class _Encoder:
             if cls is not tuple:
                 _check_keys(value)
             return {f"${cls.__name__}": self.pack_all(value, depth)}
+        if cls in (np.ndarray, np.memmap):
+            return self.pack_array(value, depth)
         if cls in (bytes, bytearray):
             self.raw.append(value)
             return {f"${cls.__name__}": [len(value)]}
@@ -167,17 +170,9 @@ class _Encoder:
         if cls in (np.str_, np.bytes_):  # as arrays they would lose their trailing zeros
             text = str.__str__(value) if cls is np.str_ else value.decode("latin-1")
             return {f"${cls.__name__}": [text]}
-        if (
-            cls is np.ndarray
-            and value.dtype == object
-            and set(map(type, value.flat)) <= {str, bytes}
-        ):
-            return {"$strings": [self.pack_all(list(value.flat), depth), value.shape]}
-        if cls in (np.ndarray, np.memmap) or isinstance(value, np.generic):
-            array = np.asarray(value)
-            dtype = _describe_dtype(array.dtype)
-            self.raw.append(array.tobytes())
-            return {"$scalar": [dtype]} if np.isscalar(value) else {"$array": [dtype, array.shape]}
+        if isinstance(value, np.generic):
+            self.raw.append((array := np.asarray(value)).tobytes())
+            return {"$scalar": [_describe_dtype(array.dtype)]}
         if (torch := sys.modules.get("torch")) and cls is torch.Tensor:
             return self.pack_tensor(value, torch)
         if signature := signature_of(cls):
@@ -189,6 +184,13 @@ class _Encoder:
             f"cannot store a {cls.__module__}.{cls.__qualname__}: only plain data, dates, paths, "
             "arrays, CPU tensors, and namedtuples and dataclasses of them can be saved"
         )
+
+    def pack_array(self, array: np.ndarray, depth: int) -> Any:
+        if array.dtype.kind == "O" and set(map(type, array.flat)) <= {str, bytes}:
+            return {"$strings": [self.pack_all(list(array.flat), depth), array.shape]}
+        dtype = _describe_dtype(array.dtype)
+        self.raw.append(array.tobytes())
+        return {"$array": [dtype, array.shape]}
 
     def pack_tensor(self, tensor: Any, torch: Any) -> Any:
         dtype = str(tensor.dtype).removeprefix("torch.")
@@ -294,8 +296,9 @@ def _is_tagged(node: dict[str, Any]) -> bool:
 
 
 def _checked_shape(shape: list[int]) -> tuple[int, ...]:
-    if len(shape) > 64 or not all(type(n) is int and 0 <= n < 1 << 63 for n in shape):
-        raise ValueError("bad shape")
+    for size in shape:
+        if len(shape) > 64 or type(size) is not int or not 0 <= size < 1 << 63:
+            raise ValueError("bad shape")
     return tuple(shape)
 
 
@@ -323,7 +326,13 @@ def _describe_dtype(dtype: np.dtype[Any]) -> Any:
             [name, _describe_dtype(dtype[name]), dtype.fields[name][1]] for name in dtype.names
         ]
         return [dtype.itemsize, fields]
-    text = dtype.str[0] + dtype.char if dtype.char in "qQ" else dtype.str
+    return _type_string(dtype, dtype.char)
+
+
+@functools.lru_cache(256)
+def _type_string(dtype: np.dtype[Any], char: str) -> str:
+    """`char` tells `long long` from `long`, whose dtypes are equal."""
+    text = dtype.str[0] + char if char in "qQ" else dtype.str
     if not _DTYPE.fullmatch(text) or np.dtype(text) != dtype:
         raise TypeError(f"cannot store a NumPy array or scalar of dtype {dtype}")
     return text

@@ -202,7 +202,7 @@ class Dataset(Pipeline, Generic[T]):
 
     def filter(self, fn: Callable[[T], object], **options: Unpack[CallOptions]) -> "Dataset[T]":
         """The elements for which `fn`, sync or async, is true. The options are `map`'s."""
-        return Dataset(building.mapped(self.node, fn, "filter", "filter", **_call(options)))
+        return Dataset(building.mapped(self.node, fn, "filter", "filter", **_known(options)))
 
     @overload
     def random_map(
@@ -216,13 +216,13 @@ class Dataset(Pipeline, Generic[T]):
         self, fn: Callable[[T, Rng], Any], seed: int | None = None, **options: Unpack[MapOptions]
     ) -> "Dataset[Any]":
         """`fn(element, rng)`, with a NumPy generator fixed by the seed, epoch and position."""
-        return Dataset(building.random_mapped(self.node, fn, seed, **_call(options, "ordered")))
+        return Dataset(building.random_mapped(self.node, fn, seed, **_known(options, "ordered")))
 
     def flat_map(
         self, fn: Callable[[T], Many[U] | Awaitable[Many[U]]], **options: Unpack[CallOptions]
     ) -> "Dataset[U]":
         """The elements of each dataset, list or generator that `fn` returns, one after another."""
-        return Dataset(building.flat_mapped(self.node, fn, **_call(options)))
+        return Dataset(building.flat_mapped(self.node, fn, **_known(options)))
 
     def interleave(
         self,
@@ -458,7 +458,7 @@ class Dataset(Pipeline, Generic[T]):
         return f"<Dataset {' → '.join(node.describe() for node in self.node.walk())}>"
 
 
-def _call(options: Any, *also: str) -> Any:
+def _known(options: Any, *also: str) -> Any:
     known = (*CallOptions.__annotations__, *also)
     if unknown := options.keys() - known:
         raise TypeError(f"there is no option {min(unknown)!r}: choose from {', '.join(known)}")

@@ -13,7 +13,7 @@ from aiorun.data.run import Context
 from aiorun.data.stages.base import Cardinality, Node, Stage, count_of
 from aiorun.data.stages.holding import Holder, earlier, saved_holding
 
-_MOST = 1024  # batches made in one go
+_MOST = 256  # batches made in one go
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

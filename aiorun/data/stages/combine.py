@@ -132,7 +132,7 @@ class MixStage(Stage):
         self._positions = [source.position for source in self._inputs]
         self._uniform = Uniform(node.seed.key("mix", context.epoch))
         self._bounds = list(itertools.accumulate(self._weights))
-        self._drained: set[int] = set()
+        self._live_weights = list(self._weights)
         self._step = 1  # draws to look at, about twice as many as were of use last time
 
     def _choices(self, count: int) -> Iterator[int]:
@@ -182,14 +182,13 @@ class MixStage(Stage):
 
     async def _retire(self, index: int) -> None:
         self._positions[index] = self._inputs[index].position
-        if self.context.draining:
-            self._drained.add(index)  # not ended: a restore must still read it
-        else:
-            self._weights = tuple(0.0 if i == index else w for i, w in enumerate(self._weights))
-        live = [0.0 if i in self._drained else w for i, w in enumerate(self._weights)]
-        self._bounds = list(itertools.accumulate(live))
+        draining = self.context.draining
+        if not draining:  # a drained input has not ended: a restore must still read it
+            self._weights = (*self._weights[:index], 0.0, *self._weights[index + 1 :])
+        self._live_weights[index] = 0.0
+        self._bounds = list(itertools.accumulate(self._live_weights))
         self._drawn += 1
-        if not self._bounds[-1] or (self.node.stop_on_empty and not self._drained):
+        if not self._bounds[-1] or (self.node.stop_on_empty and not draining):
             self.end()
             await self._upstream.scope.close()
 

@@ -13,8 +13,19 @@ from aiorun.data.stages.combine import Zip
 from aiorun.data.stages.indexed import Positions, sliced
 
 
+class Counted(Node):
+    """A step whose whole state is how many items have come in."""
+
+    def accepts(self, saved: Any) -> bool:
+        return is_count(saved)
+
+    @property
+    def replayable(self) -> bool:
+        return self.input.replayable
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Slice(Node):
+class Slice(Counted):
     """Keeps the values at `start`, `start + step` and so on, before `stop`."""
 
     start_at: int = 0
@@ -24,9 +35,6 @@ class Slice(Node):
 
     def describe(self) -> str:
         return self.label
-
-    def accepts(self, saved: Any) -> bool:
-        return is_count(saved)
 
     def open(self, context: Context, state: State) -> Stage:
         return SliceStage(self, context, state)
@@ -44,18 +52,12 @@ class Slice(Node):
             size = min(size or 0, self.stop)
         return count_of(size, lambda n: len(self.choose(range(n))))
 
-    @property
-    def replayable(self) -> bool:
-        return self.input.replayable
-
     def reindexed(self, reorder: Callable[[Node], Node]) -> Node | None:
         return self.input.reindexed(lambda source: reorder(sliced(source, self.choose, self.label)))
 
 
 class Counting(Stage):
-    """A stage whose whole state is how many items it has counted."""
-
-    def __init__(self, node: Node, context: Context, state: State) -> None:
+    def __init__(self, node: Counted, context: Context, state: State) -> None:
         super().__init__(node, context, state)
         stop = node.stop if isinstance(node, Slice) else None
         self.upstream = context.child() if stop is None else context.child(wanted=stop)
@@ -90,7 +92,7 @@ class SliceStage(Counting):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Sample(Node):
+class Sample(Counted):
     """Keeps each value whose own random number is in [`low`, `high`): one part of a split."""
 
     low: float
@@ -100,15 +102,8 @@ class Sample(Node):
     def describe(self) -> str:
         return f"split({self.low:g} to {self.high:g}, {self.seed})"
 
-    def accepts(self, saved: Any) -> bool:
-        return is_count(saved)
-
     def open(self, context: Context, state: State) -> Stage:
         return SampleStage(self, context, state)
-
-    @property
-    def replayable(self) -> bool:
-        return self.input.replayable
 
 
 class SampleStage(Counting):
@@ -131,7 +126,7 @@ class SampleStage(Counting):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Enumerate(Node):
+class Enumerate(Counted):
     """Makes (position, element) pairs. With a seed, the position is (key, position)."""
 
     first: int = 0
@@ -139,18 +134,11 @@ class Enumerate(Node):
     def describe(self) -> str:
         return f"enumerate({self.first})" if self.seed is None else f"random_map({self.seed})"
 
-    def accepts(self, saved: Any) -> bool:
-        return is_count(saved)
-
     def open(self, context: Context, state: State) -> Stage:
         return EnumerateStage(self, context, state)
 
     def cardinality(self) -> Cardinality:
         return self.input.cardinality()
-
-    @property
-    def replayable(self) -> bool:
-        return self.input.replayable
 
     def reindexed(self, reorder: Callable[[Node], Node]) -> Node | None:
         if self.seed is not None:

@@ -25,10 +25,11 @@ _LEAST_CHAIN = 64  # released elements that an old moment may always keep alive
 # How many items have been read, and the mark and count that give the input's state after them.
 Cursor = tuple[int, Mark, int]
 
-# A moment costs one tuple: what was held then is what is held now, less what came later, plus
-# what has been released since. Releases are chained oldest first, so those that no moment can
-# reach are freed. A link is [release, next link]. Now and then the chain is cut, so that an old
-# moment keeps little alive: its last link then leads to a copy of what was held.
+# A moment is a point in the pass whose state can be worked out later. It costs one tuple: what was
+# held then is what is held now, less what came later, plus what has been released since. Releases
+# are chained oldest first, so those that no moment can reach are freed. A link is [release, next
+# link]. Now and then the chain is cut, so that an old moment keeps little alive: its last link
+# then leads to a copy of what was held.
 Link = list[Any]
 Moment = tuple[Cursor, Link, Any]
 
@@ -97,7 +98,7 @@ class Holder:
         self._replayable = source.replayable and context.run.saveable
         self._keep = context.run.keeper(source)
         self._live = _Contents()
-        self._at_cuts: list[weakref.ref[_Contents]] = []
+        self._at_cuts: list[weakref.ref[_Contents]] = []  # the copies that cuts have left
         self.tags = self._live.tags  # the stage's own, saved with the elements: for all, or none
         self._released: Link = [None, None]
         self._chained = 0
@@ -175,6 +176,7 @@ class Holder:
         return self._lend_all([entry.ordinal])[0]
 
     def _lend_all(self, ordinals: list[int]) -> list[Any]:
+        """Return the elements themselves, and leave copies wherever a state may look for them."""
         values = self.elements(ordinals)
         if (kept := self._keep(values)) is not values:
             pairs = zip(ordinals, kept, values, strict=True)

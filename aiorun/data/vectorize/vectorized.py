@@ -189,12 +189,13 @@ def _column(value: Any, count: int, taken: list[Array]) -> Array:
     return rows
 
 
-def _map(function: Callable[..., Any], first: Any, *others: Any) -> Any:
-    if type(first) is tuple:
-        return tuple([_map(function, *items) for items in zip(first, *others, strict=True)])
-    if type(first) is dict:
-        return {key: _map(function, first[key], *[each[key] for each in others]) for key in first}
-    return function(first, *others)
+def _map(function: Callable[[Any], Any], tree: Any) -> Any:
+    """Unlike `map_leaves`, this takes a subclass for a leaf, which is then refused."""
+    if type(tree) is tuple:
+        return tuple([_map(function, part) for part in tree])
+    if type(tree) is dict:
+        return {key: _map(function, part) for key, part in tree.items()}
+    return function(tree)
 
 
 def _leaves(tree: Any) -> Iterator[Any]:
