@@ -8,6 +8,8 @@ import types
 from collections.abc import Callable, Coroutine
 from typing import Any, Generic, Self, TypeVar
 
+import numpy as np
+
 from aiorun import borrowing
 from aiorun.arguments import check_callable
 from aiorun.errors import name_of
@@ -43,6 +45,7 @@ class Function(Generic[R]):
 
     def __init__(self, fn: Callable[..., R]) -> None:
         _check_body(fn)
+        _keep_freed_memory()
         functools.update_wrapper(self, fn, updated=())
         self.fn = fn
         self.name = self.__name__ = name_of(fn)
@@ -138,6 +141,16 @@ def function(fn: Callable[..., R], /) -> Function[R]:
     them one by one would give. The arrays that a call uses are read-only until it returns.
     """
     return Function(fn)
+
+
+@functools.cache
+def _keep_freed_memory() -> None:
+    """Have glibc reuse freed arrays, as it does in any program that has once freed a large one.
+
+    Until then it returns a pool thread's temporaries to the system after every kernel, and faulting
+    them in again takes several times as long as the arithmetic.
+    """
+    np.empty(16 << 20, np.uint8)
 
 
 def _build(name: str, types: tuple[Any, ...], entries: tuple[Entry, ...], output: int) -> Program:

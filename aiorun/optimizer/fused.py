@@ -24,10 +24,7 @@ from aiorun.graph.site import Step, apply, gatherer
 from aiorun.optimizer.blocks import SMALLEST_BLOCKED, run_in_blocks
 from aiorun.optimizer.stages import stages
 
-# Setting blocks up takes some 150 µs. That is repaid by much work, or by not making temporaries
-# that are larger than the cache, and that the allocator would hand back to the system each time.
-_MUCH_WORK = 2 * costs.WORTH_SHARING
-_LARGE_TEMPORARY = 1_500_000  # bytes
+_WORTH_BLOCKS = 24e6  # by its bound; less work does not repay setting up blocks and a second thread
 
 
 def fused_kernel(
@@ -159,18 +156,11 @@ class _Fused:
         return self.get_results(values)
 
     def run_heavy(self, *args: Any) -> Any:
-        if self.suits_blocks(args):
+        size = self.size(args)
+        if size >= SMALLEST_BLOCKED and _WORTH_BLOCKS <= size * self.element_cost < costs.UNKNOWN:
             with contextlib.suppress(Exception):
                 return self.run_in_stages(args)
         return self.run(*args, frugally=True)
-
-    def suits_blocks(self, args: Sequence[Any]) -> bool:
-        size = self.size(args)
-        if not SMALLEST_BLOCKED <= size < costs.UNKNOWN:
-            return False
-        width = max((arg.itemsize for arg in args if type(arg) is np.ndarray), default=0)
-        spares_memory = len(self.arithmetic) > 1 and size * width >= _LARGE_TEMPORARY
-        return spares_memory or size * self.element_cost >= _MUCH_WORK
 
     def run_in_stages(self, args: Sequence[Any]) -> Any:
         values, left = self.with_views(args), dict(self.arithmetic)

@@ -164,7 +164,7 @@ def test_optimized_equals_unoptimized_equals_numpy(in_blocks, monkeypatch):
         monkeypatch.setattr(costs, "CHEAP", 0)
         for module in fused, blocks:
             monkeypatch.setattr(module, "SMALLEST_BLOCKED", 16)
-        monkeypatch.setattr(fused, "_MUCH_WORK", 0)
+        monkeypatch.setattr(fused, "_WORTH_BLOCKS", 0)
         monkeypatch.setattr(blocks, "_BLOCK_BYTES", 200)
     optimizing = aiorun.Runtime(optimizer=aiorun.OptimizerConfig(fail_on_error=True))
     plain = aiorun.Runtime(optimizer=aiorun.OptimizerConfig(passes=()))

@@ -9,7 +9,7 @@ import pytest
 
 import aiorun
 from aiorun import OptimizerConfig
-from aiorun.optimizer import blocks
+from aiorun.optimizer import blocks, fused
 from benchmarks import programs
 
 pytestmark = pytest.mark.usefixtures("shared_runtime")
@@ -114,7 +114,7 @@ async def test_a_copy_that_outlasts_a_write_stays():
 
 
 @pytest.mark.parametrize("repeats", [1, 200_000])
-async def test_special_values_survive_every_pass(repeats):
+async def test_special_values_survive_every_pass(repeats, in_blocks):
     def body(x):
         return x * 0, x - x, 1 / (1 / x), (1 - x) + 1e-30, (x + 1e8) - 1e8, x / 3, np.log(1 + x)
 
@@ -155,6 +155,12 @@ async def test_fusion(body, left):
     assert await steps(body, ["fusion"], EDGES) == left
 
 
+@pytest.fixture
+def in_blocks(monkeypatch):
+    """Walk in blocks even where there is too little work to repay it."""
+    monkeypatch.setattr(fused, "_WORTH_BLOCKS", 0)
+
+
 def mixed(x, row, column):
     scaled = x * np.exp(row) + np.sqrt(column)
     return scaled, np.where(scaled > 1, scaled**2, column).astype(np.float32), np.exp(row) > 2
@@ -164,7 +170,7 @@ def mixed(x, row, column):
     "layout", [np.array, np.asfortranarray, lambda x: np.tile(x, 2)[::-1, ::2]]
 )
 @pytest.mark.parametrize("shape", [(701, 503), (2, 150_001)])
-async def test_blocks_give_numpys_bits_and_layout(layout, shape):
+async def test_blocks_give_numpys_bits_and_layout(layout, shape, in_blocks):
     rng = np.random.default_rng(0)
     x = layout(rng.standard_normal(shape, np.float32))
     args = x, rng.standard_normal(shape[1]), rng.integers(0, 9, (shape[0], 1), np.int16)
@@ -175,7 +181,7 @@ async def test_blocks_give_numpys_bits_and_layout(layout, shape):
 
 @pytest.mark.parametrize("axis", [0, 1, -1])
 @pytest.mark.parametrize("layout", [np.array, np.asfortranarray])
-async def test_reductions_among_blocks_give_numpys_results(layout, axis):
+async def test_reductions_among_blocks_give_numpys_results(layout, axis, in_blocks):
     def body(x):
         e = np.exp(x - x.max(axis=axis, keepdims=True))
         e /= (total := e.sum(axis=axis, keepdims=True) + 1)
@@ -186,7 +192,7 @@ async def test_reductions_among_blocks_give_numpys_results(layout, axis):
         np.testing.assert_array_equal(got, expected, strict=True)
 
 
-async def test_an_update_is_not_seen_by_the_steps_before_it():
+async def test_an_update_is_not_seen_by_the_steps_before_it(in_blocks):
     def body(x, row):
         shift = row * 2
         y = (x - shift) * x
