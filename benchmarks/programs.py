@@ -72,6 +72,19 @@ def heat_step(u, alpha=0.1):
     return new
 
 
+def adam_step(weights, gradient, m, v, step=1):
+    m = 0.9 * m + 0.1 * gradient
+    v = 0.999 * v + 0.001 * gradient**2
+    change = (m / (1 - 0.9**step)) / (np.sqrt(v / (1 - 0.999**step)) + 1e-8)
+    return weights - 1e-3 * change, m, v
+
+
+def cross_entropy(logits, targets):
+    shifted = logits - logits.max(axis=1, keepdims=True)
+    log_probabilities = shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+    return -(targets * log_probabilities).sum(axis=1).mean()
+
+
 def with_inputs(n):
     """Yield each program with arguments that make it work on about `n` numbers."""
     rng = np.random.default_rng(0)
@@ -92,3 +105,5 @@ def with_inputs(n):
     weights |= {name: (floats(width), floats(width)) for name in ("norm1", "norm2")}
     yield transformer_block, (floats(side // 2, width), weights)
     yield heat_step, (rng.random((side, side)),)
+    yield adam_step, (floats(n), floats(n), floats(n), floats(n) ** 2)
+    yield cross_entropy, (floats(n // 64, 64), softmax(floats(n // 64, 64)))

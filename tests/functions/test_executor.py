@@ -1,6 +1,7 @@
 """Overlap, the order of effects, failures, cancellation, memory and scale."""
 
 import asyncio
+import gc
 import itertools
 import logging
 import os
@@ -365,6 +366,22 @@ async def test_a_huge_graph_runs_at_once_and_is_optimized_meanwhile(shape, count
     if shape is wide:
         await optimizer
         assert await function(np.ones(1), count) == count + 1
+
+
+async def test_a_plan_gives_the_garbage_collector_few_objects_to_stall_the_loop_on():
+    def body(x):
+        for _ in range(500):
+            x = np.tanh(x * 0.99) - x.mean()
+        return x
+
+    function = aiorun.function(body)
+    await aiorun.function(lambda x: x + 1)(np.zeros(1))  # imports what a first call needs
+    gc.collect()
+    before = len(gc.get_objects())
+    await function(np.zeros(1))
+    await asyncio.gather(*[t for t in asyncio.all_tasks() if t.get_name() == "aiorun-optimizer"])
+    gc.collect()
+    assert len(gc.get_objects()) - before < 4 * 2000  # it records 2,000 steps
 
 
 async def test_thousands_of_ops_wait_together():

@@ -30,6 +30,7 @@ def fuse(program: Program) -> Program:
     fused = {member for group in groups.values() for member in group}
     make = functools.cache(fused_kernel)  # a loop in the body repeats its groups
     builder, numbers = Builder(), [DROPPED] * len(nodes)
+    constant = functools.cache(builder.constant)
     for index, node in checked(nodes):
         if index not in fused:
             numbers[index] = builder.add(node.renumber(numbers))
@@ -39,7 +40,7 @@ def fuse(program: Program) -> Program:
             for position, member in enumerate(results):
                 numbers[member] = whole
                 if len(results) > 1:
-                    numbers[member] = builder.add(Node(ITEM, (whole, builder.constant(position))))
+                    numbers[member] = builder.add(Node(ITEM, (whole, constant(position))))
     output = numbers[program.output]
     return dataclasses.replace(program, nodes=tuple(builder.nodes), output=output, after=None)
 
