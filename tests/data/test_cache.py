@@ -227,15 +227,18 @@ def test_another_process_is_served_until_a_helper_module_changes(tmp_path):
                 log.debug(seen.append(word))
                 return word not in words.STOP
         kept = aiorun.Dataset.from_iterable("abc").filter(keep).cache("kept", key="a")
-        print(*kept, len(seen))""")
+        print(*kept, len(seen))
+        if not seen:
+            words.STOP.add("b")
+            print(*kept, len(seen))""")
+    (tmp_path / "words.py").write_text("STOP = set('axyz')")
 
-    def run(stop, hash_seed):
-        (tmp_path / "words.py").write_text(f"STOP = set({stop!r})")
+    def run(hash_seed):
         env = os.environ | {"PYTHONHASHSEED": hash_seed, "PYTHONPATH": os.pathsep.join(sys.path)}
-        command = [sys.executable, "-B", "job.py"]
+        command = [sys.executable, "job.py"]
         return subprocess.check_output(command, cwd=tmp_path, env=env, text=True).strip()
 
-    assert [run("axyz", "1"), run("axyz", "2"), run("bxyz", "1")] == ["b c 3", "b c 0", "a c 3"]
+    assert [run("1"), run("2")] == ["b c 3", "b c 0\nc 3"]
 
 
 def test_only_a_new_key_makes_it_again_when_results_cannot_differ(path):
