@@ -14,7 +14,7 @@ from aiorun import Dataset
 from benchmarks.dataset_work import double, keep
 from benchmarks.harness import compare
 
-FEW, MANY = 500, 10_000
+FEW, MANY = 2000, 10_000
 LAST = [None]
 
 
@@ -46,6 +46,12 @@ async def read(elements):
         pass
 
 
+async def get_each(dataset, count):
+    async with dataset.iterator() as iterator:
+        for _ in range(count):
+            await iterator.get_next()
+
+
 def blocking(iterable):
     return asyncio.to_thread(deque, iterable, 0)
 
@@ -56,6 +62,7 @@ async def in_every_way(title, make, plain):
     batched, ahead = long.batch(256), long.prefetch()
     runs = {
         "async for": (lambda: read(short), FEW),
+        "get_next": (lambda: get_each(short, FEW), FEW),
         "for": (lambda: blocking(short), FEW),
         "to_list": (long.to_list, MANY),
         "batch(256), async for": (lambda: read(batched), MANY),
@@ -114,6 +121,26 @@ async def async_generator():
     )
 
 
+async def messages():
+    async def received(count):
+        queue = asyncio.Queue(16)
+
+        async def send():
+            for x in range(count):
+                await queue.put(x)
+
+        sender = asyncio.create_task(send())
+        for _ in range(count):
+            yield await queue.get()
+        await sender
+
+    await in_every_way(
+        "An asyncio.Queue of 16 that another task fills",
+        lambda n: Dataset.from_generator(lambda: received(n)),
+        {"plain: async for": lambda n: read(received(n))},
+    )
+
+
 async def flat_map():
     async def plain():
         for x in range(200_000):
@@ -123,6 +150,40 @@ async def flat_map():
     dataset = Dataset.range(200_000).map(double).flat_map(twice)
     await compare(
         "A trivial map and flat_map",
+        {"aiorun": lambda: read(dataset), "plain async generator": lambda: read(plain())},
+        items=200_000,
+        rounds=3,
+    )
+
+
+async def nested():
+    count = 200
+    threes = Dataset.from_iterable([3] * count)
+    generators = threes.flat_map(numbers)
+    await compare(
+        "Short inner pipelines: inputs a second, of three elements each",
+        {
+            "flat_map of generators": lambda: read(generators),
+            "the same under for": lambda: blocking(generators),
+            "flat_map of async generators": lambda: read(threes.flat_map(async_numbers)),
+            "flat_map of datasets": lambda: read(threes.flat_map(Dataset.range)),
+            "interleave of ranges": lambda: read(threes.interleave(range, 4)),
+            "plain: to_thread for each": lambda: hop_for_each(int, async_numbers(3 * count)),
+        },
+        items=count,
+        rounds=3,
+    )
+
+
+async def interleave():
+    async def plain():
+        for group in zip(*[range(50_000)] * 4, strict=True):
+            for x in group:
+                yield x
+
+    dataset = Dataset.from_iterable([50_000] * 4).interleave(range, 4)
+    await compare(
+        "Interleaving four long ranges",
         {"aiorun": lambda: read(dataset), "plain async generator": lambda: read(plain())},
         items=200_000,
         rounds=3,
@@ -148,10 +209,8 @@ async def start_up():
     )
 
 
-CASES = {
-    each.__name__: each
-    for each in (ordered, coroutine, generator, async_generator, flat_map, start_up)
-}
+SOURCES = (ordered, coroutine, generator, async_generator, messages)
+CASES = {each.__name__: each for each in (*SOURCES, flat_map, nested, interleave, start_up)}
 
 
 async def main():

@@ -4,6 +4,7 @@ Name some of the workloads in `WORKLOADS` as arguments to run only those.
 """
 
 import asyncio
+import gc
 import sys
 from collections import deque
 
@@ -44,9 +45,11 @@ async def race(title, count, datasets, rivals):
     await compare(
         title, runs | {name: run for name, (run, _) in rivals.items()}, items=counts, rounds=3
     )
+    gc.freeze()  # or one full collection of the peers' modules holds the loop for 250 ms
     async with loop_lag("with no settings"):
         for _ in range(3):
             await next(iter(runs.values()))()
+    gc.unfreeze()
 
 
 async def trivial():

@@ -41,7 +41,7 @@ def parallelize_maps(pipeline: Pipeline) -> Pipeline:
 
 @register_pass("map_and_filter_fusion", kind="dataset")
 def fuse_maps(pipeline: Pipeline) -> Pipeline:
-    """Run neighbouring pure maps and filters as one, so that they cost one hop or trip."""
+    """Run neighbouring pure maps, and a filter below, as one, so that they cost one hop or trip."""
 
     def rewrite(node: Node) -> Node:
         node = _examined(node)
