@@ -14,6 +14,7 @@ from typing import Any
 
 from aiorun.data.places import LOOP, move_to
 from aiorun.data.signal import Signal
+from aiorun.workers.wakeups import mailbox_of
 
 Job = Callable[[], Awaitable[object]]
 
@@ -31,6 +32,7 @@ class OwnTask:
         self._variables = _variables()
         self._jobs: deque[Job] = deque()  # the first is running
         self._bed = _Bed()
+        self._mailbox = mailbox_of(self._bed.loop)  # or each hop to a thread would make one anew
         self._idle = Signal()
         self.task = spawn(self._serve, last)
         self.task.add_done_callback(self._stop)

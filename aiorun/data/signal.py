@@ -20,6 +20,10 @@ class Signal:
     def __init__(self) -> None:
         self._wakers: deque[Callable[[], object]] = deque()
 
+    @property
+    def is_watched(self) -> bool:
+        return bool(self._wakers)
+
     def notify(self) -> None:
         if not self._wakers:
             return

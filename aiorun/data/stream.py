@@ -82,6 +82,10 @@ class Stream:
 
     async def next(self) -> Any:
         """Return the next item, which may be a `Failure`, or NOTHING at the end."""
+        if not self._changed.is_watched:
+            await self._changed.until(self._has_news)
+            if (item := next(self.cursor, NOTHING)) is not NOTHING:
+                return item
         loop = asyncio.get_running_loop()
         # One waiter for each loop watches the stream. The rest queue, and are woken one by one.
         async with self._turns.get(loop) or self._turns.setdefault(loop, asyncio.Lock()):
@@ -223,7 +227,7 @@ class Stream:
         pipeline = type(self.pipeline)(node).bound()
         for each in node.walk():
             if isinstance(each, RandomAccess):
-                each.cardinality()  # files are listed here, and not when a stage opens on the loop
+                each.cardinality()  # files are listed now, since a later stage may open on the loop
         if self._restored:
             node.load_objects(self.start.objects)
         self.planned = await plan(pipeline, self.run.runtime.optimizer)

@@ -89,6 +89,28 @@ async def test_a_cheap_function_ends_up_in_large_chunks_on_one_thread():
             await anext(it)
 
 
+async def test_a_function_that_was_cheap_starts_on_one_thread_in_a_new_dataset_until_it_is_not():
+    both = threading.Barrier(2)
+
+    def work(x):
+        return x if x >= 0 else burn(0.002) if x == -1 else both.wait(30)
+
+    async with Runtime(**TWO_CORES):
+        async with Dataset.counter().map(work, pure=True).batch(1000).iterator() as it:
+            await anext(it)
+            while maps(it)[0].concurrency > 1:
+                await anext(it)
+        async with Dataset.from_iterable([-1, -2, -2]).map(work, pure=True).iterator() as it:
+            assert sorted((await read(it))[1:]) == [0, 1]
+
+
+async def test_the_added_prefetch_works_ahead_once_the_consumer_has_had_to_wait():
+    slow = Dataset.range(100).map(lambda x: burn(0.003) or x, pure=True, on="thread").batch(1)
+    async with slow.iterator() as it:
+        await anext(it)
+        await until(lambda: it.stats().stages[-2].elements > 1)
+
+
 async def test_a_slow_numpy_function_gets_a_chunk_long_enough_to_vectorise():
     def smooth(x):
         for _ in range(150):
