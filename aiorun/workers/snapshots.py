@@ -9,6 +9,7 @@ import numpy as np
 from cloudpickle import cloudpickle
 from numpy.typing import NDArray
 
+from aiorun.borrowing import is_frozen
 from aiorun.workers.by_value import PER_PROCESS, CachedFunction, ValuePacker, cell_values
 from aiorun.workers.parcels import Packer
 from aiorun.workers.shared_memory import segment_of
@@ -105,7 +106,7 @@ class _Contents(Packer):
 
 def _is_known_by_identity(value: Any) -> bool:
     if type(value) is np.ndarray:
-        return segment_of(value) is not None or _is_frozen(value)
+        return segment_of(value) is not None or (is_frozen(value) and not value.dtype.hasobject)
     return issubclass(type(value), _KNOWN_BY_IDENTITY)
 
 
@@ -113,13 +114,6 @@ def _is_constant(value: Any) -> bool:
     if type(value) in (tuple, frozenset):
         return all(map(_is_constant, value))
     return type(value) in _ATOMS or _is_known_by_identity(value)
-
-
-def _is_frozen(array: NDArray[Any]) -> bool:
-    if array.flags.writeable or array.dtype.hasobject:
-        return False
-    base: object = array.base
-    return _is_frozen(base) if type(base) is np.ndarray else base is None or type(base) is bytes
 
 
 def _same_objects(these: list[object], those: list[object]) -> bool:

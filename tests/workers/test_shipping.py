@@ -435,3 +435,12 @@ async def test_an_op_follows_its_globals_and_names_itself_in_errors(set_scale):
         await share(6, parts=0)
     assert "share" in raised.value.__notes__[0]
     assert traceback.extract_tb(raised.tb)[-1].line == "return scaled(amount) / parts"
+
+
+async def test_a_capture_that_was_shipped_while_borrowed_is_sent_again_when_it_changes(pool):
+    weights = np.ones(4)
+    total = aiorun.op(lambda: weights.sum(), on="process")
+    function = aiorun.function(lambda x: (x + weights, total())[1])
+    assert await function(np.ones(4)) == 4
+    weights[:] = 2
+    assert await function(np.ones(4)) == 8
