@@ -34,7 +34,7 @@ from aiorun.data.vectorize.inspection import loaded_names
 from aiorun.functions.function import Function
 from aiorun.functions.kernel import Setup
 from aiorun.functions.op import Op
-from aiorun.workers.by_value import _is_users, cell_values
+from aiorun.workers.by_value import cell_values, is_users_module
 
 logger = logging.getLogger("aiorun.data")
 
@@ -227,12 +227,12 @@ def _reached(code: types.CodeType, scope: dict[str, Any], captured: list[Any]) -
         return []
     found = [scope.get(name) for name in sorted(loaded_names(code, "LOAD_GLOBAL"))]
     imported = map(sys.modules.get, sorted(loaded_names(code, "IMPORT_NAME")))
-    modules = list(filter(_is_users, [*found, *captured, *imported]))
+    modules = list(filter(is_users_module, [*found, *captured, *imported]))
     reads = ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
     names = sorted({name for opname in reads for name in loaded_names(code, opname)})
     for module in modules:
         found += (values := list(map(vars(module).get, names)))
-        modules += [value for value in values if _is_users(value) and value not in modules]
+        modules += [value for value in values if is_users_module(value) and value not in modules]
     return found
 
 
@@ -249,7 +249,7 @@ def _class_parts(cls: type) -> list[Any]:
 
 
 def _is_installed(module_name: Any) -> bool:
-    return (module := sys.modules.get(module_name)) is not None and not _is_users(module)
+    return (module := sys.modules.get(module_name)) is not None and not is_users_module(module)
 
 
 def _is_open(value: Any) -> bool:

@@ -56,7 +56,7 @@ def _is_users_file(path: str) -> bool:
     )
 
 
-def _is_users(module: object) -> bool:
+def is_users_module(module: object) -> bool:
     if not issubclass(type(module), types.ModuleType):
         return False
     namespace = vars(module)
@@ -73,7 +73,7 @@ def _is_copied(definition: Any) -> bool:
     if isinstance(definition, type) and definition.__flags__ & 0x300 != 0x200:
         return False  # static or immutable, so written in C
     home = sys.modules.get(getattr(definition, "__module__", None) or "")
-    return _is_users(home) or not cloudpickle._should_pickle_by_reference(definition)
+    return is_users_module(home) or not cloudpickle._should_pickle_by_reference(definition)
 
 
 def _names_in(code: types.CodeType) -> Iterator[str]:
@@ -108,7 +108,7 @@ class ValuePacker(Packer):
             return _cached, (obj.__wrapped__, obj.cache_parameters())
         if kind is functools.cached_property:  # it holds a lock before Python 3.12
             return kind, (obj.func,), {"attrname": obj.attrname}
-        if _is_users(obj):
+        if is_users_module(obj):
             return _ModuleCopy, (obj.__name__,)
         return super().reducer_override(obj)
 
@@ -118,18 +118,18 @@ class ValuePacker(Packer):
         found = slots["__globals__"]
         slots["__globals__"] = {name: self.as_global(value) for name, value in found.items()}
         # Annotations would drag in every class that they name, and all that its methods read.
-        if _is_users(sys.modules.get(fn.__module__)):
+        if is_users_module(sys.modules.get(fn.__module__)):
             slots["__annotations__"] = {}
 
         # `settings.SCALE` reads a global too. Copy those attributes that the code names.
-        modules = list(filter(_is_users, [*found.values(), *cell_values(fn)]))
+        modules = list(filter(is_users_module, [*found.values(), *cell_values(fn)]))
         reads = []
         for module in modules:
             for name in sorted(vars(module).keys() & _names_in(fn.__code__)):
                 value = vars(module)[name]
                 reads.append((module, name, self.as_global(value)))
                 self.module_reads.append((module, name))
-                if _is_users(value) and value not in modules:
+                if is_users_module(value) and value not in modules:
                     modules.append(value)
         return make, arguments, (attributes, slots, reads), None, None, _fill_function
 
