@@ -104,7 +104,7 @@ async def drive(start: Callable[..., Journey[T]], *args: Any) -> T:
 
 
 def set_off(journey: Journey[T]) -> Place | Finished[T]:
-    """Run `journey` up to its first move. That involves no waiting, and none of the user's code."""
+    """Run `journey` up to its first move. That never waits, and the caller may be any task."""
     try:
         return journey.send(None)  # type: ignore[no-any-return]
     except StopIteration as stop:

@@ -3,12 +3,14 @@
 import asyncio
 import contextvars
 import itertools
+import threading
 
 import anyio
 import pytest
 
 from aiorun import Dataset
 from tests.data.helpers import read
+from tests.waiting import until
 
 
 async def count():
@@ -117,3 +119,12 @@ async def test_a_pass_goes_on_after_its_idle_task_is_cancelled():
         for task in asyncio.all_tasks() - {asyncio.current_task()}:
             task.cancel()
         assert await read(it) == [2, 3]
+
+
+async def test_an_async_generator_keeps_no_thread_although_a_def_returned_it():
+    callers = []
+    dataset = Dataset.from_generator(lambda: callers.append(threading.current_thread()) or count())
+    async with dataset.iterator() as it:
+        assert await read(it, 2) == [0, 1]
+        await until(lambda: not callers[0].is_alive())
+        assert await read(it, 1) == [2]

@@ -91,6 +91,7 @@ class IteratedStage(Source):
         self.in_hand: Chunk | None = None  # if it can be hurried: the chunk that is growing
         self._task: OwnTask | None = None  # an async iterator's: a cancel scope must end in it
         self._thread: OwnThread | None = None  # a blocking one's
+        self._is_first = not context.run.opened  # later ones reuse the same spare thread
         self._iterator: Any = None
         self._stepping = False
         self._interrupted = False
@@ -182,6 +183,9 @@ class IteratedStage(Source):
             source = await on_loop(source)
         if hasattr(source, "__aiter__"):
             await move_to(LOOP)
+            if self._thread is not None and self._is_first:
+                self._thread.worker.close(wait=False)  # it was needed only to call the factory
+                self._thread = None
             self._iterator = aiter(source)
             self._task = OwnTask(self.context.scope.spawn, self._close_async_iterator)
             self.context.scope.on_close(self._raise_close_error)
@@ -218,6 +222,8 @@ class IteratedStage(Source):
         thread.pinned = self.context.ahead or not (self.context.run.one_thread or borrowed)
 
         async def give_back() -> None:
+            if self._thread is None:
+                return None
             if not thread.abandoned:
                 await move_to(thread)
                 self.context.run.spare_threads.append(thread)

@@ -83,14 +83,13 @@ class MapStage(ReadAhead):
 
     async def _may_go_on(self) -> bool:
         """Whether more input is at hand, for which the function may run unasked."""
-        source = self.input
-        if self._waits_its_turn or not (
-            await source.fill() if source.node.instant else source.available
-        ):
+        source, step = self.input, self.node.steps[0]
+        if self._waits_its_turn:
             return False
-        return not self._rests_on_proof or self.node.steps[0].suits(
-            source.upcoming(self.tuner.size)
-        )
+        at_hand = await source.fill() if source.node.instant else source.available
+        if not at_hand or source.failing:  # a fatal error must not overtake what is ready
+            return False
+        return not self._rests_on_proof or step.suits(source.upcoming(self.tuner.size))
 
     async def _next_input(self, size: int) -> Chunk | None:
         source = self.input
