@@ -1,7 +1,9 @@
 """How large an element is, and how to keep one whose producer may reuse it."""
 
+import contextlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,7 @@ from aiorun.data.columns import Columns, leaves, rebuild
 _DEPTH = 4  # containers nested deeper than this are not looked into
 _SAMPLE = 3
 _FIELDS = 64
+_SMALL_STATE = 128 << 10  # bytes: copying it costs about as much as a hop to a thread
 ATOMS = frozenset({int, float, str, bytes, bool, type(None)})
 
 
@@ -91,3 +94,13 @@ def detach(item: Any, depth: int = _DEPTH, objects: bool = False) -> Any:
 def backup(item: Any) -> Any:
     """Return a copy of `item` for a saved state, which is all that will ever see it."""
     return detach(item, _DEPTH + 2, objects=True)  # stages wrap elements in lists and pairs
+
+
+def stored_if_small(read: Callable[[], Any]) -> Callable[[], Any] | None:
+    """Return a way to get what `read` gives now, if that is small and can be saved."""
+    from aiorun.data import codec
+
+    with contextlib.suppress(Exception):  # it is for a save to report, should there be one
+        if size_of([state := read()]) <= _SMALL_STATE:
+            return partial(codec.decode, codec.encode(state))
+    return None

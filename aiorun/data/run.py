@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from aiorun.data.elements import backup
+from aiorun.data.elements import backup, stored_if_small
 from aiorun.data.places import LOOP, OwnThread, move_to
 from aiorun.data.scope import Scope
 from aiorun.data.signal import Signal
@@ -132,11 +132,14 @@ class Context:
     def snapshot(self, read: Callable[[], Any], now: bool = False) -> Callable[[], Any]:
         """Return a way to get, when saving, what `read` gives now.
 
-        With no read-ahead nothing changes until then, which spares a copy for each element.
+        A large state is not copied for each element, unless reading ahead forces that. It is read
+        when saving, and is then right only if no element has been cut short.
         """
         if not self.run.saveable:
             return read
         if not (now or self.ahead or self.inner):
+            if not self.run.uncopied and (stored := stored_if_small(read)):
+                return stored
             self.run.uncopied += 1
             return lambda: copy.deepcopy(read())
         value = copy.deepcopy(read())

@@ -6,6 +6,7 @@ import itertools
 import json
 import subprocess
 import sys
+import threading
 import weakref
 
 import numpy as np
@@ -29,7 +30,7 @@ def failing(x):
 
 def add(total, x):
     total += x
-    return total, int(total)
+    return total, int(total[0])
 
 
 def draw(x, rng):
@@ -280,8 +281,10 @@ async def test_saving_beside_a_busy_consumer_gives_true_positions():
                 assert total == sum(range(x))
 
 
-@pytest.mark.parametrize(("ahead", "kind"), [(0, list), (1, list), (0, tuple)])
-async def test_a_scan_that_was_cut_short_is_saved_only_if_it_kept_copies(ahead, kind):
+@pytest.mark.parametrize(
+    ("ahead", "kind", "size"), [(0, list, 0), (0, list, 9999), (1, list, 9999), (0, tuple, 9999)]
+)
+async def test_a_scan_that_was_cut_short_is_saved_only_if_it_kept_copies(ahead, kind, size):
     stuck = asyncio.Event()
 
     async def stall(x):
@@ -290,21 +293,66 @@ async def test_a_scan_that_was_cut_short_is_saved_only_if_it_kept_copies(ahead, 
             await asyncio.Event().wait()
         return x
 
-    sums = Dataset.range(1, 4).scan(lambda seen, x: (kind([*seen, x]), sum(seen) + x), kind())
+    sums = Dataset.range(1, 4).scan(
+        lambda seen, x: (kind([*seen, x]), sum(seen) + x), kind([0] * size)
+    )
     dataset = sums.prefetch(ahead).map(stall)
     async with dataset.iterator() as it:
         await it.get_next()
         call = asyncio.create_task(it.get_next())
         await stuck.wait()
         call.cancel()
-    if ahead or kind is tuple:  # an immutable state needs no copy
+    if ahead or not size or kind is tuple:  # an immutable state needs no copy
         assert await outcomes(dataset, state=await it.save()) == [3, 6]
     else:
         with pytest.raises(FailedPreconditionError, match=r"prefetch\(1\)"):
             await it.save()
 
 
-async def test_a_scan_is_not_saved_past_an_error_that_nobody_has_had():
+@pytest.mark.parametrize("cut", ["Ctrl-C", "close", "drain"])
+@pytest.mark.parametrize("kind", ["scan", "object"])
+async def test_a_state_changed_by_an_element_that_was_cut_short_is_saved_as_it_was(kind, cut):
+    reached, go_on = threading.Event(), threading.Event()
+
+    class Stopping(Tally):
+        def __call__(self, x):
+            result = super().__call__(x)
+            if x == 5 and not reached.is_set():
+                reached.set()
+                if cut == "Ctrl-C":
+                    raise KeyboardInterrupt
+                go_on.wait(30)
+            return result
+
+    def fold(state, x):
+        (step := Stopping()).count = state["count"]
+        state["count"] += 1
+        return state, step(x)
+
+    def make():
+        one_by_one = Dataset.from_generator(lambda: iter(range(9)), replay=True)
+        numbers = one_by_one if cut == "drain" else Dataset.range(9)
+        counted = numbers.map(Stopping()) if kind == "object" else numbers.scan(fold, {"count": 0})
+        return counted.batch(4, drop_remainder=True)
+
+    async with make().iterator() as it:
+        await it.get_next()
+        if cut == "Ctrl-C":
+            await asyncio.to_thread(pytest.raises, KeyboardInterrupt, next, it)
+        else:
+            call = asyncio.create_task(read(it))
+            await until(reached.is_set)
+            if cut == "drain":
+                it.drain()
+            else:
+                call.cancel()
+                it.close()
+            go_on.set()
+            await asyncio.wait([call])
+    assert await outcomes(make(), state=await it.save()) == [[405, 506, 607, 708]]
+
+
+async def test_a_large_scan_is_not_saved_past_an_error_that_nobody_has_had():
     release, failed = asyncio.Event(), []
 
     async def fail_at_three(x):
@@ -314,7 +362,7 @@ async def test_a_scan_is_not_saved_past_an_error_that_nobody_has_had():
             raise KeyError(x)
         return x
 
-    dataset = Dataset.range(1, 4).scan(add, np.zeros((), int)).map(fail_at_three)
+    dataset = Dataset.range(1, 4).scan(add, np.zeros(99_999, int)).map(fail_at_three)
     async with dataset.iterator() as it:
         await it.get_next()
         with pytest.raises(TimeoutError):
