@@ -145,7 +145,7 @@ class Runner:
         """Run beside other chunks: within the CPU budget, and watched for how the time is spent."""
         tuner = self.tuner
         # A number that the user gave is theirs to answer for.
-        ticket = (await tuner.lessons.site.admit())[0] if tuner.automatic else None
+        ticket = (await tuner.lessons.usage.admit())[0] if tuner.automatic else None
         step: Place | Finished[Outcome]
         try:
             await move_to(THREAD)

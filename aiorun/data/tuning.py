@@ -9,7 +9,7 @@ from aiorun.config import POOLS, Auto, Device
 from aiorun.data.chunk import CHUNK_BYTES, MAX_CHUNK
 from aiorun.data.concurrency import FIRST_LIMIT, Controller
 from aiorun.data.steps import Step
-from aiorun.functions.site import Site
+from aiorun.functions.usage import Usage
 from aiorun.parallel.placement import Workload
 from aiorun.runtime import Runtime
 
@@ -31,7 +31,7 @@ _COSTLY = 6e-6
 class Lessons:
     """What a runtime has learnt about one map. Each pass starts where the last one left off."""
 
-    site: Site
+    usage: Usage
     codes: list[object]  # of its functions
     cheap_codes: weakref.WeakSet[object]  # the runtime's: a service builds each pipeline anew
     cheap: bool
@@ -45,7 +45,9 @@ class Lessons:
     def anew(runtime: Runtime, steps: Sequence[Step]) -> "Lessons":
         codes = [step.code for step in steps]
         cheap_codes = runtime.state_of(Lessons, lambda _: weakref.WeakSet[object]())
-        return Lessons(Site(runtime), codes, cheap_codes, all(map(cheap_codes.__contains__, codes)))
+        return Lessons(
+            Usage(runtime), codes, cheap_codes, all(map(cheap_codes.__contains__, codes))
+        )
 
     def conclude(self, cheap: bool) -> None:
         if cheap != self.cheap:
@@ -78,7 +80,7 @@ class Tuner:
         expected: float,
     ) -> None:
         self.lessons = lessons
-        self.placement = lessons.site.placement
+        self.placement = lessons.usage.placement
         self.device: Device = "thread" if on == "auto" else on
         self.automatic = isinstance(concurrency, Auto)
         self.awaits = False
@@ -185,7 +187,7 @@ class Tuner:
             self.limit = 3 * runtime.pool("cluster").size  # and one more on its way
         elif workload is Workload.HOLDS_GIL:
             self.limit = min(2, runtime.inter_op_threads)  # the second shows if that changes
-        elif workload is Workload.UNKNOWN:  # the site lets few in, until it sees them sleep
+        elif workload is Workload.UNKNOWN:  # its gate lets few in, until it sees them sleep
             self.limit = max(runtime.inter_op_threads, 2 if self._pure else FIRST_LIMIT)
         else:
             self.limit = runtime.inter_op_threads

@@ -14,7 +14,7 @@ from aiorun.errors import contain
 from aiorun.functions.kernel import Setup, plain_result
 from aiorun.functions.moving import is_proven_for, obstacle_to_moving
 from aiorun.functions.policy import Attempt, Overdue, Policy
-from aiorun.functions.site import Site
+from aiorun.functions.usage import Usage
 from aiorun.parallel.placement import Workload
 from aiorun.runtime import Runtime, current_runtime
 from aiorun.workers import role
@@ -92,15 +92,15 @@ class Dispatcher:
 
     async def _on_thread(self, call: _Call, attempt: Attempt | None) -> Any:
         runtime = current_runtime()
-        site = runtime.state_of(self, Site)
+        usage = runtime.state_of(self, Usage)
         if self._setup is not None:
             await self._setup.prepare()
-        site.callers += 1
+        usage.callers += 1
         try:
-            if not self._may_move(runtime, site, call):
-                ticket, offered = await site.admit()
-                if not self._may_move(runtime, site, call):  # the wait may have been long
-                    return await self._hop(runtime, site, call, attempt, ticket, offered)
+            if not self._may_move(runtime, usage, call):
+                ticket, offered = await usage.admit()
+                if not self._may_move(runtime, usage, call):  # the wait may have been long
+                    return await self._hop(runtime, usage, call, attempt, ticket, offered)
                 if ticket is not None:
                     ticket.end()
             try:
@@ -111,16 +111,16 @@ class Dispatcher:
             # without the move, or else shows that the move was at fault.
             if attempt is not None:
                 attempt.stop_clock()
-            result = await self._hop(runtime, site, call, attempt, *await site.admit())
-            site.placement.keep_on_threads(failure)
+            result = await self._hop(runtime, usage, call, attempt, *await usage.admit())
+            usage.placement.keep_on_threads(failure)
             return result
         finally:
-            site.callers -= 1
+            usage.callers -= 1
 
     async def _hop(
         self,
         runtime: Runtime,
-        site: Site,
+        usage: Usage,
         call: _Call,
         attempt: Attempt | None,
         ticket: Ticket | None,
@@ -133,7 +133,7 @@ class Dispatcher:
                 ticket.begin()
             start = time.monotonic() if tracing.listeners else None
             try:
-                return site.placement.meter.run(self._call_here, (call, attempt), offered)
+                return usage.placement.meter.run(self._call_here, (call, attempt), offered)
             finally:
                 self._trace(start, "thread")
 
@@ -148,8 +148,8 @@ class Dispatcher:
             if attempt is not None:
                 attempt.end()
 
-        if runtime.log_placement and site.placement.workload is not Workload.UNKNOWN:
-            self._report(runtime, "thread", site.placement.reason)
+        if runtime.log_placement and usage.placement.workload is not Workload.UNKNOWN:
+            self._report(runtime, "thread", usage.placement.reason)
         if attempt is not None:
             attempt.on_worker = True
         work.__name__ = self._name
@@ -160,13 +160,13 @@ class Dispatcher:
 
     async def _on_process(self, call: _Call, attempt: Attempt | None) -> Any:
         runtime = current_runtime()
-        site = runtime.state_of(self, Site)
+        usage = runtime.state_of(self, Usage)
         moved = self._on == "auto"
         device = "process" if moved else self._on
         pool = runtime.pool(device, self._pure)
         if runtime.log_placement:
-            self._report(runtime, device, site.placement.reason if moved else "asks for it")
-        shipper = site.shipper(call.kernel, self._setup)
+            self._report(runtime, device, usage.placement.reason if moved else "asks for it")
+        shipper = usage.shipper(call.kernel, self._setup)
         arrivals = itertools.count(1)
 
         def end() -> None:
@@ -175,8 +175,8 @@ class Dispatcher:
                 attempt.end()
 
         hooks = {} if attempt is None else {"on_start": attempt.start, "on_end": end}
-        site.in_processes += 1
-        turns = max(1, site.in_processes / pool.size)  # its own, and those it awaits
+        usage.in_processes += 1
+        turns = max(1, usage.in_processes / pool.size)  # its own, and those it awaits
         start = time.monotonic()
         try:
             result = await pool.run(shipper, call.args, call.kwargs, **hooks)
@@ -186,28 +186,28 @@ class Dispatcher:
                 end()
             raise
         finally:
-            site.in_processes -= 1
+            usage.in_processes -= 1
             self._trace(start if tracing.listeners else None, device)
-        site.placement.record_trip((time.monotonic() - start) / turns)
+        usage.placement.record_trip((time.monotonic() - start) / turns)
         return result
 
-    def _may_move(self, runtime: Runtime, site: Site, call: _Call) -> bool:
+    def _may_move(self, runtime: Runtime, usage: Usage, call: _Call) -> bool:
         """Whether `call`, which would run on a thread, should go to a process instead."""
-        if self._on != "auto" or site.placement.workload is not Workload.HOLDS_GIL:
+        if self._on != "auto" or usage.placement.workload is not Workload.HOLDS_GIL:
             return False
-        if not site.move_begun and site.wants_processes() and not runtime.closed:
-            site.move_begun = True
-            move = runtime.spawn(runtime.run_blocking(self._prepare_move, runtime, site, call))
+        if not usage.move_begun and usage.wants_processes() and not runtime.closed:
+            usage.move_begun = True
+            move = runtime.spawn(runtime.run_blocking(self._prepare_move, runtime, usage, call))
             # If this loop ends first, the next one tries again.
-            move.add_done_callback(lambda _: setattr(site, "move_begun", not move.cancelled()))
+            move.add_done_callback(lambda _: setattr(usage, "move_begun", not move.cancelled()))
         return (
-            site.move_ready
-            and site.placement.device == "process"
+            usage.move_ready
+            and usage.placement.device == "process"
             and runtime.processes_are_warm
             and (self._pure or is_proven_for(*call))
         )
 
-    def _prepare_move(self, runtime: Runtime, site: Site, call: _Call) -> None:
+    def _prepare_move(self, runtime: Runtime, usage: Usage, call: _Call) -> None:
         """Start the workers if the op can go to them. Its calls stay on threads meanwhile."""
         if role.device is not None:
             obstacle: str | None = "it is in a worker process already"
@@ -219,14 +219,14 @@ class Dispatcher:
             obstacle = obstacle_to_moving(call.kernel, len(call.args))
         if obstacle is None:
             try:
-                site.shipper(call.kernel, self._setup).current()
+                usage.shipper(call.kernel, self._setup).current()
                 runtime.processes.warm()
             except Exception as error:
                 obstacle = str(error)
         if obstacle is None:
-            site.move_ready = True
+            usage.move_ready = True
         else:
-            site.placement.keep_on_threads(obstacle)
+            usage.placement.keep_on_threads(obstacle)
 
     def _call_here(self, call: _Call, attempt: Attempt | None) -> Any:
         """Call a `def` on this thread, whether a worker's or the loop's."""
@@ -251,7 +251,7 @@ class Dispatcher:
             tracing.emit("op", self._name, start, device=device)
 
     def _report(self, runtime: Runtime, device: str, reason: str) -> None:
-        site = runtime.state_of(self, Site)
-        if site.reported != (device, reason):
-            site.reported = (device, reason)
+        usage = runtime.state_of(self, Usage)
+        if usage.reported != (device, reason):
+            usage.reported = (device, reason)
             runtime.report_placement(f"op {self._name}", device, reason)

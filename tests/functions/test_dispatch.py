@@ -9,7 +9,7 @@ import pytest
 
 import aiorun
 from aiorun import op, tracing
-from aiorun.functions.site import Site
+from aiorun.functions.usage import Usage
 from aiorun.parallel.meter import Sample
 from aiorun.parallel.placement import Placement, Workload
 from tests.waiting import Crowd, burn, until
@@ -32,10 +32,10 @@ def measured(two_cores, monkeypatch):
     monkeypatch.setattr(Placement, "record", lambda self, sample: None)
 
     def measured(an_op, sample):
-        site = two_cores.state_of(an_op._dispatcher, Site)
+        usage = two_cores.state_of(an_op._dispatcher, Usage)
         for _ in range(5):
-            record(site.placement, sample)
-        return site
+            record(usage.placement, sample)
+        return usage
 
     with two_cores.activate():
         yield measured
@@ -48,13 +48,13 @@ async def device_of(an_op, *args):
     return [event.details["device"] for event in events if event.category == "op"][-1]
 
 
-async def settle(site, an_op, *args):
+async def settle(usage, an_op, *args):
     """Call the op, and wait until the move that this begins has been made or given up."""
     await an_op(*args)
     runtime = aiorun.current_runtime()
     await until(
         lambda: (
-            site.placement.device == "thread" or (site.move_ready and runtime.processes_are_warm)
+            usage.placement.device == "thread" or (usage.move_ready and runtime.processes_are_warm)
         )
     )
 
@@ -120,8 +120,8 @@ async def test_real_measurements_tell_computing_from_waiting(two_cores):
         for _ in range(5):
             await computes(0.005)
             await waits(0.01)
-    verdicts = [two_cores.state_of(each._dispatcher, Site) for each in (computes, waits)]
-    assert [site.placement.workload for site in verdicts] == [Workload.COMPUTES, Workload.WAITS]
+    verdicts = [two_cores.state_of(each._dispatcher, Usage) for each in (computes, waits)]
+    assert [usage.placement.workload for usage in verdicts] == [Workload.COMPUTES, Workload.WAITS]
 
 
 async def test_declared_pure_work_moves(measured):
@@ -144,11 +144,11 @@ async def test_calls_that_queue_for_a_thread_move_too(measured, two_cores):
 
     where = op(os.getpid, pure=True)
     measured(spin, GIL_BOUND)
-    site = measured(where, GIL_BOUND)
+    usage = measured(where, GIL_BOUND)
     spinning = asyncio.gather(spin(), spin())
     await until(lambda: crowd.now == 2)
     queued = asyncio.gather(*(where() for _ in range(5)))
-    await until(lambda: site.move_ready and two_cores.processes_are_warm)
+    await until(lambda: usage.move_ready and two_cores.processes_are_warm)
     stop.set()
     await spinning
     assert os.getpid() not in await queued
@@ -196,10 +196,10 @@ async def test_work_that_may_not_move_stays_and_says_why(measured):
         (op(lambda: table["k"]), "table"),
         (op(lambda: lock.locked(), pure=True), "lock"),
     ]:
-        site = measured(an_op, GIL_BOUND)
-        await settle(site, an_op)
+        usage = measured(an_op, GIL_BOUND)
+        await settle(usage, an_op)
         assert await device_of(an_op) == "thread"
-        assert reason in site.placement.reason
+        assert reason in usage.placement.reason
 
 
 async def test_a_move_changes_no_result_and_no_error(measured):
@@ -207,8 +207,8 @@ async def test_a_move_changes_no_result_and_no_error(measured):
     def apply(fn):
         return fn()
 
-    site = measured(apply, GIL_BOUND)
-    await settle(site, apply, int)
+    usage = measured(apply, GIL_BOUND)
+    await settle(usage, apply, int)
     with pytest.raises(ZeroDivisionError):
         await apply(lambda: 1 / 0)
     assert await device_of(apply, int) == "process"

@@ -38,11 +38,6 @@ class RandomAccess(Node):
     def read(self, indices: Indices, epoch: int) -> Sequence[Any]:
         raise NotImplementedError
 
-    @property
-    def instant(self) -> bool:
-        """Whether reading a run of elements is quick enough for the loop."""
-        return False
-
     @cached_property
     def first_run(self) -> int:
         """How many elements to read before their size is known."""

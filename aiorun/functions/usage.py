@@ -20,7 +20,7 @@ _LEAST_CPU_TO_HOLD = 0.0001
 _FIRST_CALLS_INTERVAL = 0.005
 
 
-class Site:
+class Usage:
     """One op's measurements, place in the CPU budget and shipped copies, in one runtime."""
 
     def __init__(self, runtime: Runtime) -> None:
