@@ -81,10 +81,11 @@ class Kernel:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_vectorizers": {}}  # threads may be adding to these
 
-    def __call__(self, items: Sequence[Any]) -> tuple[Outcome, float]:
+    def __call__(self, *request: Any) -> tuple[Outcome, float]:
         """Run in a worker process. Also return the seconds that it took."""
         from aiorun.workers.processes import portable
 
+        items = request[-1]  # after what the pool's setup returned, if there is one
         start = time.perf_counter()
         step = set_off(self.apply(items, LOOP))
         if not isinstance(step, Finished):

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from aiorun import tracing
@@ -13,6 +14,7 @@ from aiorun.data.places import LOOP, THREAD, Finished, Place, carry, move_to, se
 from aiorun.data.run import Context
 from aiorun.data.tuning import Lessons, Tuner
 from aiorun.errors import WorkerCrashedError, add_note, is_fatal
+from aiorun.functions.kernel import Setup, setup_of
 from aiorun.parallel.placement import Workload
 from aiorun.workers import role
 
@@ -194,11 +196,18 @@ class Runner:
 
     async def _shipped(self) -> "Shipped":
         if self._shipping is None:
-            self._shipping = self._run.scope.spawn(self._runtime.run_blocking, _ship, self.kernel)
+            self._shipping = self._run.scope.spawn(self._runtime.run_blocking, self._ship)
         shipping = self._shipping
         if not shipping.done():
             await asyncio.wait([shipping])  # which, if cancelled, leaves it running for the others
         return shipping.result()
+
+    def _ship(self) -> "Shipped":
+        from aiorun.workers.processes import ship
+
+        # The kernel would run them itself, but then a crash would be blamed on an element.
+        setups = [setup for step in self.node.steps if (setup := setup_of(step.fn))]
+        return ship(self.kernel, partial(_prepare, setups) if setups else None)
 
     async def _in_process(self, items: Sequence[Any]) -> tuple[Outcome, float]:
         try:
@@ -248,7 +257,6 @@ def _timed(journey: Any) -> tuple[Place | Finished[Outcome], float]:
     return set_off(journey), time.perf_counter() - start
 
 
-def _ship(kernel: Kernel) -> "Shipped":
-    from aiorun.workers.processes import ship
-
-    return ship(kernel)
+def _prepare(setups: list[Setup]) -> None:
+    for setup in setups:
+        setup.result()

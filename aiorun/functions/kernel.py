@@ -40,8 +40,7 @@ class Setup:
                 if not self.ready:
                     assert self.fn is not None
                     try:
-                        with role.setting_up():
-                            self._result = self.fn()
+                        self._result = self.fn()
                     except Exception as error:
                         fatal(error)
                         raise
@@ -88,6 +87,12 @@ class KernelWithSetup:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         at = self.position
         return self.fn(*args[:at], self.setup.result(), *args[at:], **kwargs)
+
+
+def setup_of(kernel: Callable[..., Any]) -> Setup | None:
+    """Return the setup that an op's kernel runs at its first call, if it has one."""
+    kernel = getattr(kernel, "__func__", kernel)
+    return kernel.setup if isinstance(kernel, KernelWithSetup) else None
 
 
 def plain_result(name: str, result: object) -> Any:

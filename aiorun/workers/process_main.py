@@ -12,7 +12,6 @@ import sys
 import threading
 import time
 from collections import OrderedDict, deque
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -61,21 +60,10 @@ class _Worker:
 
     def serve(self) -> None:
         board, index = self.board, self.index
-        role.setting_up = self._setting_up
         threading.Thread(target=self._listen, name="aiorun-inbox", daemon=True).start()
         self.events.post(channels.READY, index)
         while not board.dismissed[index] and self._answer_next():
             pass
-
-    @contextlib.contextmanager
-    def _setting_up(self) -> Iterator[None]:
-        stages = self.board.stage
-        before, stages[self.index] = stages[self.index], channels.SETTING_UP
-        try:
-            yield
-        finally:
-            if stages[self.index] == channels.SETTING_UP:  # a thread may outlast its call
-                stages[self.index] = before
 
     def _answer_next(self) -> bool:
         board, index = self.board, self.index
@@ -112,6 +100,7 @@ class _Worker:
         fn, classes = self._function(key)
         if setup is not None:
             if setup not in self.setups:
+                self.board.stage[self.index] = channels.SETTING_UP  # a crash is no argument's fault
                 self.setups[setup] = self._fetch(setup)[0]()
             args = self.setups[setup], *args
         restore_classes(classes)

@@ -1,7 +1,6 @@
 """Whether this process is one of a pool's workers, and what a worker keeps between calls."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 
 device: str | None = None
@@ -9,9 +8,6 @@ device: str | None = None
 
 residents: ContextVar[dict[int, object]] = ContextVar("aiorun.residents", default={})  # noqa: B039
 """What must stay alive between calls, by key. A worker with several clients has one for each."""
-
-setting_up: Callable[[], AbstractContextManager[None]] = nullcontext
-"""Encloses a `setup=`. A worker process tells its pool, so that a crash blames no argument."""
 
 evictors: list[Callable[[int], None]] = []
 """For each open pool, a function that has its workers drop what they keep under a key."""

@@ -286,12 +286,7 @@ async def test_pure_work_that_kills_every_worker_is_given_up(runtime, machines):
 async def test_a_setup_that_kills_every_worker_is_no_elements_error(runtime, machines):
     machines.scale(4)
     with pytest.raises(WorkerCrashedError, match="before it started"):
-        await (
-            Dataset.range(1)
-            .map(remote(lambda _, n: n, setup=die, timeout=30))
-            .ignore_errors()
-            .to_list()
-        )
+        await Dataset.range(1).map(remote(lambda _, n: n, setup=die)).ignore_errors().to_list()
     await until(lambda: not any(map(is_alive, machines.workers)))
 
 
