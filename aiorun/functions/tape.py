@@ -63,7 +63,8 @@ class Tape:
         """Raise a `TypeError` that the call will end in, even if the body catches it."""
         self.check_open()
         if self.error is None:
-            self.error, self.failed_at = TypeError(f"{_user_line()}: {problem}"), len(self.entries)
+            self.error = TypeError(f"{_user_line(self.root)}: {problem}")
+            self.failed_at = len(self.entries)
         raise self.error
 
     def check_open(self) -> None:
@@ -88,6 +89,13 @@ class Tape:
                     user, is_set = outer, errstate is not self.ambient
                     self.sites = info.sites_under(outer, _settings()) if is_set else info.sites
                     site = self.sites[outer.f_lasti]
+                    if info.tested_by_is:
+                        cacheable = False
+                        if outer.f_lasti in info.tested_by_is:
+                            self.refuse(
+                                "this result is tested with `is`, but is known only when the "
+                                "function runs. Test it in an op, or after the call"
+                            )
                 if info.guards:
                     cacheable = cacheable and outer is not user
                     self.check_guard(info.guard_at(outer.f_lasti), op)
@@ -188,12 +196,20 @@ class Tape:
         return known[reference]
 
 
-def _user_line() -> str:
-    """Return the line that called into aiorun, or into the NumPy function that did."""
+def _user_line(root: FrameType | None) -> str:
+    """Return the line that called into aiorun, or into the library that did."""
     frame = sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("aiorun.", "numpy.")):
+    while frame.f_back and (code_info(frame).is_ours or _is_library(frame, root)):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def _is_library(frame: FrameType, root: FrameType | None) -> bool:
+    """The body itself is the user's, even in an installed package."""
+    from aiorun.workers.by_value import is_users_module
+
+    module = sys.modules.get(frame.f_globals.get("__name__", ""))
+    return frame.f_back is not root and hasattr(module, "__file__") and not is_users_module(module)
 
 
 def _settings() -> Errstate:

@@ -99,7 +99,7 @@ class Value:
         if known is shapes.UNKNOWN:
             self._tape.refuse(
                 "len() needs a length now, but this one is known only when the function runs. "
-                "Write `value.shape[0]`, or take the length in an op"
+                "Write `value.shape[0]` for an array, or take the length in an op"
             )
         return len(known)
 
@@ -112,8 +112,8 @@ class Value:
         known = tape.known(self)
         if known is shapes.UNKNOWN:
             tape.refuse(
-                "a loop needs this value's length now, but that is known only when the function "
-                "runs. Unpack it (`a, b = value`), index it, or loop in an op"
+                "a loop, `*` or `**` needs this value's length now, but that is known only when "
+                "the function runs. Unpack it (`a, b = value`), index it, or do this in an op"
             )
         return iter([tape.record(GETITEM, frame, self, at) for at in range(len(known))])
 
@@ -239,8 +239,8 @@ _COPY = Kernel(name="copy", fn=copy.copy)
 _DEEPCOPY = Kernel(name="deepcopy", fn=copy.deepcopy, aliases=())
 
 _REFUSALS = {
-    "__bool__": "`if`, `and`, `or` and `not` need this value now. Use `np.where`, `&` or `|`, or "
-    "branch in an op or around the function",
+    "__bool__": "`if`, `and`, `or`, `not`, `max` and `sorted` need this value now. Use `np.where`, "
+    "`&`, `|`, `np.max` or `np.argsort`, or do this in an op or around the function",
     "__array__": "NumPy needs this value's contents now. Drop `np.asarray`, build with `np.stack`, "
     "or wrap the other array: `aiorun.lazy(table)[value]`",
     "__index__": "an index or a size is needed now. Wrap what it indexes, as in "
@@ -253,7 +253,7 @@ _REFUSALS = {
     **dict.fromkeys(
         ("__float__", "__int__", "__complex__"),
         "a Python number is needed now. Use `value.item()` or `astype`, NumPy in place of `math`, "
-        "and `aiorun.lazy(array).copy()` for an array to store it in",
+        "and `aiorun.lazy(array).copy()` for an array to store it in; or do this after the call",
     ),
     **dict.fromkeys(
         ("__str__", "__format__", "__bytes__", "__fspath__"),

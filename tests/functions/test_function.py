@@ -13,6 +13,7 @@ import math
 import operator
 import pickle
 import random
+import statistics
 import time
 import traceback
 import types
@@ -283,6 +284,24 @@ def numpy_in_try(x):
         return x
 
 
+def falls_back(x):
+    found = echo(None)
+    if found is None:
+        found = x
+    return found
+
+
+def skips_the_missing(x):
+    for key in "ab":
+        if (found := echo({}).get(key)) is not None:
+            return found
+
+
+def reports_a_miss(x):
+    found = echo(x).catch(KeyError, None)
+    return x + 1, found is None
+
+
 @pytest.mark.parametrize(
     ("body", "cure"),
     [
@@ -313,6 +332,12 @@ def numpy_in_try(x):
         (op_in_with, "catch"),
         (op_in_finally, "catch"),
         (numpy_in_try, "catch"),
+        (lambda x: 0 if echo(None) is None else 1, "`is`"),
+        (lambda x: echo(True) is True, "`is`"),
+        (falls_back, "`is`"),
+        (skips_the_missing, "`is`"),
+        (reports_a_miss, "`is`"),
+        (lambda x: statistics.median([echo(1), echo(2)]), "sorted"),
     ],
 )
 async def test_refusals_name_the_line_and_the_cure(body, cure):
@@ -323,6 +348,28 @@ async def test_refusals_name_the_line_and_the_cure(body, cure):
     assert file == __file__ and 0 <= int(line) - body.__code__.co_firstlineno <= 2
     assert_same(x, matrix())
     assert not CAPTURED.any() and CAPTURED.flags.writeable
+
+
+async def test_is_none_may_ask_whether_a_variable_was_given_a_value():
+    @aiorun.function
+    def body(x, scale=None, skip=False):
+        if scale is None:
+            scale = echo(2)
+        best, seen = None, {}
+        for key in (1, 3, 1):
+            found = seen.get(key)
+            if found is None:
+                found = seen[key] = echo(key)
+            best = found if best is None else np.maximum(best, found)
+        extra = None if skip else echo(10)
+        if not skip:  # noqa: SIM108 (two assignments)
+            other = echo(100)
+        else:
+            other = None
+        return x * scale + best + (0 if extra is None else extra) + (0 if other is None else other)
+
+    assert await body(np.ones(1)) == 115
+    assert await body(np.ones(1), np.ones(1), skip=True) == 4
 
 
 async def test_ops_are_allowed_in_comprehensions_generators_and_after_a_try():
