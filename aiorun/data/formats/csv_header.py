@@ -21,6 +21,7 @@ _DELIMITERS = ",;\t|"
 _SAMPLE_ROWS = 20
 _BLANK = re.compile(r'(?:[\s,;|]|""(?!"))*+')  # a row of empty cells
 _DECLARED = re.compile(r'sep=([^"\r\n])\s*')  # Excel's way to name the delimiter
+_JSON_OBJECT = re.compile(r'\s*\{\s*"[^"]*"\s*:')
 _QUOTED = re.compile(r'"(?<![^,;\t|\r\n ]")[^"]*(?:""[^"]*)*"')
 
 
@@ -66,6 +67,10 @@ def read_header(
     number, line = first
     sample = [line, *_more(lines, text.limit)]
     where = text.where(number)
+    if names is None and _JSON_OBJECT.match(line):
+        raise DataLossError(
+            f"{where}: this is JSON, not a header; use read_jsonl, or a glob such as **/*.csv"
+        )
     dialect = _dialect(delimiter or _choose_delimiter(sample, quoted, where), line, quoted)
     if names is not None:
         return Header(dialect, [], list(names), skip_lines)

@@ -64,6 +64,8 @@ def test_headers(write, text, options, expected):
         ("a,,,b\n1,,,2\n", "line 1: more than one column has no name"),
         (b"\xd0\xcf\x11\xe0\xa1\xb1", "line 1: .*a spreadsheet: export it"),
         ("a,b;c\n1,2;3\n", "line 1: the delimiter could be ',' or ';'"),
+        ('{"a": "x"}\n{"a": "y"}\n', "line 1: this is JSON.*read_jsonl"),
+        ('{"a": 1, "b": 2}\n', "line 1: this is JSON.*read_jsonl"),
         ('"a"x,b\n1,2\n', "line 1: the header's quotes are broken"),
         ("é,b\n1,2\n".encode("cp1252"), "line 1: the bytes are not valid utf-8"),
         ('a,b\n1,"2\n3,4\n', "line 2: a quote is left open"),
