@@ -37,6 +37,16 @@ def teach_fastapi_numpy() -> None:
         ENCODERS_BY_TYPE.setdefault(kind, _plain)
 
 
+def explain_refused_numpy(error: Exception) -> None:
+    """Name the cure if a route's annotation sent its NumPy values past FastAPI's encoders."""
+    if isinstance(error, pydantic_core.PydanticSerializationError) and "'numpy." in str(error):
+        error.add_note(
+            "Pydantic encodes the result of a route that has a return annotation, and needs each "
+            "NumPy value's type named, as in list[float]. Name it, call .tolist(), or give the "
+            "route response_model=None."
+        )
+
+
 def _json(element: Any) -> bytes:
     # In ASCII, no text holds anything that some client would take for the end of a line.
     return pydantic_core.to_json(

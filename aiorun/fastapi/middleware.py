@@ -8,6 +8,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from aiorun.errors import DeadlineExceededError, ResourceExhaustedError
+from aiorun.fastapi.encoding import explain_refused_numpy
 from aiorun.fastapi.exchange import CLIENT_LEFT, EXCHANGE, OVERLOADED, TOO_SLOW, Exchange, refusal
 from aiorun.fastapi.host import Host
 
@@ -86,6 +87,7 @@ class Supervisor:
             await self.app(scope, receive, forward)
         except Exception as error:
             if started or (status := _status_for(error)) is None:
+                explain_refused_numpy(error)
                 raise
             await refusal(status)(scope, receive, send)
 

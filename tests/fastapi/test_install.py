@@ -141,6 +141,19 @@ def test_ops_and_functions_are_routes_and_may_return_numpy_values():
         assert "Point" in client.get("/openapi.json").text
 
 
+def test_numpy_under_a_loose_annotation_fails_with_a_cure_that_works():
+    app = installed()
+
+    @app.get("/cured", response_model=None)
+    @app.get("/loose")
+    async def ramp() -> dict[str, object]:
+        return {"ramp": np.arange(2)}
+
+    with pytest.raises(Exception, match="response_model=None"):
+        TestClient(app).get("/loose")
+    assert TestClient(app).get("/cured").json() == {"ramp": [0, 1]}
+
+
 async def test_one_rejected_input_in_a_batch_of_eight():
     app, sizes = installed(), []
 
