@@ -21,6 +21,18 @@ from aiorun.functions.op import Op
 from aiorun.runtime import current_runtime
 
 
+class AsyncPass:
+    """What `async for x in ds` runs. Nobody can save it, so nothing is kept for a state."""
+
+    __slots__ = ("__anext__", "aclose")  # the iterator's own, since a wrapper costs every element
+
+    def __init__(self, iterator: Iterator[Any]) -> None:
+        self.__anext__, self.aclose = iterator.__anext__, iterator.aclose
+
+    def __aiter__(self) -> Self:
+        return self
+
+
 class BlockingPass:
     """What `for x in ds` runs. Leaving the loop closes the iterator at once, on that thread."""
 
@@ -78,7 +90,7 @@ async def reduce(dataset: Pipeline, fn: Callable[[Any, Any], Any], state: Any) -
 
 
 async def single(dataset: Pipeline) -> Any:
-    async with iterate(dataset, None, None) as iterator:
+    async with iterate(dataset, None, None, private=True) as iterator:
         async for element in iterator:
             async for _ in iterator:
                 raise InvalidArgumentError("single() found more than one element")

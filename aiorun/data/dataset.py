@@ -414,8 +414,8 @@ class Dataset(Pipeline, Generic[T]):
         """Start a pass: the next epoch, the one named, or the rest of a saved one."""
         return iterate(self, epoch, state)
 
-    def __aiter__(self) -> Iterator[T]:
-        return self.iterator()
+    def __aiter__(self) -> abc.AsyncIterator[T]:
+        return consuming.AsyncPass(iterate(self, None, None, private=True))
 
     def __iter__(self) -> abc.Iterator[T]:
         return consuming.BlockingPass(iterate(self, None, None, one_thread=True, private=True))

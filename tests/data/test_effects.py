@@ -199,7 +199,7 @@ async def test_an_async_generator_may_hold_a_cancel_scope_across_tasks():
             closed.set()
 
     holder = [await asyncio.create_task(asyncio.sleep(0, aiter(Dataset.from_generator(numbers))))]
-    assert [await asyncio.create_task(holder[0].get_next()) for _ in range(3)] == [0, 1, 2]
+    assert [await asyncio.create_task(anext(holder[0])) for _ in range(3)] == [0, 1, 2]
     holder.clear()
     await closed.wait()
 

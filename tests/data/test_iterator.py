@@ -311,3 +311,20 @@ async def test_a_large_state_is_decoded_off_the_loop(monkeypatch):
         async with dataset.iterator(state=state[:-1]):
             pass
     assert len(threads) == 3 and threading.get_ident() not in threads
+
+
+async def test_async_for_copies_no_state_since_nobody_can_save_it():
+    copies = []
+
+    class Seen(list):
+        def __deepcopy__(self, memo):
+            copies.append(len(self))
+            return Seen(self)
+
+    def note(seen, x):
+        seen.append(x)
+        return seen, len(seen)
+
+    assert [x async for x in Dataset.range(5).scan(note, Seen()).prefetch()] == [1, 2, 3, 4, 5]
+    assert copies == [0]  # of the initial state, which the function changes
+    assert await Dataset.from_iterable(aiter(Dataset.range(2))).to_list() == [0, 1]
