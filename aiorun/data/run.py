@@ -113,6 +113,7 @@ class Context:
     ahead: bool = False  # a stage below may pull past what has been delivered
     guesses: Guesses = ()
     inner: bool = False  # this pipeline is what `flat_map` or `interleave` made of an element
+    given: tuple[int, Any] = (0, None)  # the position and the element, for a `Given` step
     wanted: float = math.inf  # a guess at the most elements that the stages below will take
     meters: dict[object, Meter] = field(default_factory=dict)
 
@@ -147,4 +148,5 @@ class Context:
 
     def child(self, **changes: Any) -> "Context":
         """Return a context whose scope can be closed before this one's."""
-        return replace(self, scope=self.scope.child(), **changes)
+        changes["scope"] = self.scope.child()
+        return Context(**vars(self) | changes)  # in half the time of `replace`

@@ -396,3 +396,10 @@ async def fetch(x):
 def test_a_bad_argument_is_refused_where_it_is_passed(build, cure):
     with pytest.raises((TypeError, InvalidArgumentError), match=cure):
         build()
+
+
+@pytest.mark.parametrize("concurrency", [None, 2])
+def test_an_error_in_interleave_names_its_elements_position(concurrency):
+    with pytest.raises(ZeroDivisionError) as caught:
+        list(ten.interleave(lambda x: [1 / (x - 3)], concurrency=concurrency))
+    assert "at element 3;" in caught.value.__notes__[0]

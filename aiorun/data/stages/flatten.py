@@ -5,6 +5,7 @@ import inspect
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,8 +18,7 @@ from aiorun.data.collate import unstack
 from aiorun.data.elements import backup, size_of
 from aiorun.data.places import THREAD, move_to
 from aiorun.data.run import Context
-from aiorun.data.stages.base import Node, Stage, is_count, is_list
-from aiorun.data.stages.indexed import Items
+from aiorun.data.stages.base import Ended, Node, Stage, is_count, is_list
 from aiorun.data.stages.iterated import Iterated
 from aiorun.data.stages.map import Map
 from aiorun.data.stages.recover import OnError
@@ -117,6 +117,28 @@ class UnbatchStage(Stage):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
+class Given(Node):
+    """The one element in its context, so that the same steps serve for element after element."""
+
+    def describe(self) -> str:
+        return "an element"
+
+    def accepts(self, saved: Any) -> bool:
+        return is_count(saved)
+
+    def open(self, context: Context, state: State) -> Stage:
+        stage = Ended(self, context, state)
+        stage.taken, element = context.given  # so that an error's note has the position
+        if not state.get(0):
+            stage.emit(Chunk([element], lambda count: {0: count}))
+        return stage
+
+    @property
+    def replayable(self) -> bool:
+        return True
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class FlatMap(Node):
     """Turns (element, result) pairs from the map above into the elements of each result."""
 
@@ -140,17 +162,17 @@ class FlatMap(Node):
         yields = inspect.isgeneratorfunction(step.fn) or inspect.isasyncgenfunction(step.fn)
         return yields or self.input.lazy
 
-    @property
+    @cached_property
     def pairs(self) -> Map:
         pairs = self.input.input if isinstance(self.input, OnError) else self.input
         assert isinstance(pairs, Map)
         return pairs
 
-    def over(self, element: Any) -> "FlatMap":
-        """Return this step, with its map, applied to one element."""
-        source = Items(data=[element], line=self.line)
-        alone = replace(self.pairs, inputs=(source,), concurrency=None)
-        return replace(self, inputs=(alone,))
+    @cached_property
+    def alone(self) -> "FlatMap":
+        """This step, with its map, applied to the element that it is `Given`."""
+        pairs = replace(self.pairs, inputs=(Given(line=self.line),), concurrency=None)
+        return replace(self, inputs=(pairs,))
 
 
 class FlatMapStage(UnbatchStage):
@@ -189,10 +211,8 @@ class FlatMapStage(UnbatchStage):
         self.emit(Chunk(chunk.items, lambda count: outer(mark(count)), chunk.offset, chunk.failed))
 
     async def _reopen(self, element: Any) -> None:
-        again = self.node.over(backup(element)).input.start(
-            replace(self.context, inner=True, meters={}), {}
-        )
-        chunk = await again.pull()
+        context = replace(self.context, inner=True, meters={}, given=(0, backup(element)))
+        chunk = await self.node.alone.input.start(context, {}).pull()
         assert chunk is not None
         if chunk.failed:
             self._saved = {}

@@ -35,10 +35,10 @@ Moment = tuple[Cursor, Link, Any]
 
 
 class Held(NamedTuple):
-    """Stands for an element, in a stage that deals with each on its own."""
+    """An element that was held at the save."""
 
     ordinal: int
-    tag: Any = None  # as it was restored
+    tag: Any
 
 
 class _Contents:
@@ -133,7 +133,7 @@ class Holder:
                 # Nothing was in flight yet. With nothing given out, the position stays as saved.
                 while await source.pull():
                     pass
-                return self._let_go(list(live.values))
+                return self.let_go(list(live.values))
             items = list(chunk.items) if chunk else []
             start, stop = (bisect.bisect_left(wanted, n) for n in (first, first + len(items)))
             if chunk is None or (chunk.failed and start < stop):
@@ -141,9 +141,6 @@ class Holder:
             live.values.update({at: items[at - first] for at in wanted[start:stop]})
             self._arrive(chunk, wanted[start:stop])
             await move_to(ANYWHERE)
-
-    def hold(self, chunk: Chunk) -> list[Held]:
-        return list(map(Held, self.hold_all(chunk)))
 
     def hold_all(self, chunk: Chunk) -> list[int]:
         """Hold the items of `chunk`, and return their ordinals."""
@@ -171,11 +168,7 @@ class Holder:
     def elements(self, ordinals: list[int]) -> list[Any]:
         return list(map(self._live.values.__getitem__, ordinals))
 
-    def lend(self, entry: Held) -> Any:
-        """Return the element, for code that may change it while a state still has to hold it."""
-        return self._lend_all([entry.ordinal])[0]
-
-    def _lend_all(self, ordinals: list[int]) -> list[Any]:
+    def lend(self, ordinals: list[int]) -> list[Any]:
         """Return the elements themselves, and leave copies wherever a state may look for them."""
         values = self.elements(ordinals)
         if (kept := self._keep(values)) is not values:
@@ -186,17 +179,14 @@ class Holder:
                     held.update({at: copy for at, copy in copies.items() if at in held})
         return values
 
-    def release(self, entry: Held) -> None:
-        """Stop holding an element that has been lent."""
-        self._let_go([entry.ordinal])
-
     def release_all(self, ordinals: list[int]) -> list[Any]:
         """Lend the elements, and stop holding them."""
-        values = self._lend_all(ordinals)
-        self._let_go(ordinals)
+        values = self.lend(ordinals)
+        self.let_go(ordinals)
         return values
 
-    def _let_go(self, ordinals: list[int]) -> None:
+    def let_go(self, ordinals: list[int]) -> None:
+        """Stop holding elements that have been lent."""
         # Chained before they are removed: a save on another thread must find each in one place.
         live = self._live
         rows = [list(map(table.__getitem__, ordinals)) if table else [] for table in live.tables]

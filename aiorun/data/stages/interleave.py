@@ -8,11 +8,10 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from aiorun.data.chunk import MAX_CHUNK, Chunk, Mark, Position, State, failed
-from aiorun.data.run import Context
-from aiorun.data.runner import Runner
+from aiorun.data.run import Context, Meter
 from aiorun.data.stages.base import Node, Stage, is_count, is_tuple
 from aiorun.data.stages.flatten import FlatMap
-from aiorun.data.stages.holding import Held, Holder, saved_holding
+from aiorun.data.stages.holding import Holder, saved_holding
 from aiorun.data.stages.read_ahead import Prefetch, PrefetchStage
 
 # By the ordinal of a seated element: its slot, and how far its pipeline has been read.
@@ -36,7 +35,7 @@ class Interleave(Node):
         held = saved_holding(saved)
         if held is None or not is_tuple(held.extra, 2) or len(held.tags) > 2 * self.cycle_length:
             return False
-        (turn, given), strand = held.extra, self.each.over(None)
+        (turn, given), strand = held.extra, self.each.alone
         seated = [tag for tag in held.tags if tag is not None]
         if not all(is_tuple(tag, 2) and is_count(tag[0]) and strand.fits(tag[1]) for tag in seated):
             return False
@@ -60,7 +59,7 @@ class Interleave(Node):
 class Strand(NamedTuple):
     """An input element, and its running pipeline."""
 
-    entry: Held
+    ordinal: int
     stage: Stage
     context: Context
 
@@ -75,9 +74,12 @@ class InterleaveStage(Stage):
         self._upcoming: deque[Strand] = deque()  # started early, for the next empty slots
         self._turn, self._given = self._holder.saved_extra((0, 0))
         self._positions: Positions = {}
-        self._turns = asyncio.Semaphore(node.concurrency) if node.concurrency else None
         self._input_ended = False
-        self._runner: Runner | None = None
+        self._meters: dict[object, Meter] = {}  # shared, so a process is sent the function once
+        self._each: Node = node.each.alone
+        if node.concurrency:
+            self._each = Prefetch(inputs=(self._each,), depth=self._each.depth, line=node.line)
+            self._turns = asyncio.Semaphore(node.concurrency)
 
     async def produce(self, need: int) -> None:
         if self._holder.must_restore:
@@ -91,38 +93,32 @@ class InterleaveStage(Stage):
             self._pass_values()
         else:
             self._slots[self._turn] = None
-            del self._positions[strand.entry.ordinal]
-            self._holder.release(strand.entry)
+            del self._positions[strand.ordinal]
+            self._holder.let_go([strand.ordinal])
             self._next_turn()
             await strand.context.scope.close()
 
     async def _restore(self) -> None:
-        for entry in await self._holder.restore():
-            slot, state = entry.tag or (None, {})
-            strand = await self._start(entry, state)
+        for ordinal, tag in await self._holder.restore():
+            slot, state = tag or (None, {})
+            strand = await self._start(ordinal, state)
             if slot is None:
                 self._upcoming.append(strand)
             else:
                 self._seat(strand, slot)
 
-    async def _start(self, entry: Held, state: State) -> Strand:
-        context = self.context.child(inner=True, meters={})
-        node: Node = self.node.each.over(self._holder.lend(entry))
-        # One runner serves every strand, so that the function is sent to a process only once.
-        meter = context.meter(node.input)
-        meter.runner = self._runner
-        if self._turns is not None:
-            node = Prefetch(inputs=(node,), depth=node.depth, line=self.node.line)
-        stage = node.start(context, state)
-        self._runner = meter.runner
+    async def _start(self, ordinal: int, state: State) -> Strand:
+        given = max(0, ordinal), *self._holder.lend([ordinal])  # stored ones count up to zero
+        context = self.context.child(inner=True, meters=self._meters, given=given)
+        stage = self._each.start(context, state)
         if isinstance(stage, PrefetchStage):
             stage.turns = self._turns
             await stage.start()
-        return Strand(entry, stage, context)
+        return Strand(ordinal, stage, context)
 
     def _seat(self, strand: Strand, slot: int) -> None:
         self._slots[slot] = strand
-        self._positions[strand.entry.ordinal] = (slot, strand.stage.position)
+        self._positions[strand.ordinal] = (slot, strand.stage.position)
 
     async def _fill_slot(self) -> None:
         holder, source = self._holder, self._holder.input
@@ -140,8 +136,8 @@ class InterleaveStage(Stage):
             await self._start_next()
 
     async def _start_next(self) -> None:
-        (entry,) = self._holder.hold(self._holder.input.take(1))
-        self._upcoming.append(await self._start(entry, {}))
+        (ordinal,) = self._holder.hold_all(self._holder.input.take(1))
+        self._upcoming.append(await self._start(ordinal, {}))
 
     async def _more_is_ready(self) -> bool:
         source = self._holder.input
@@ -169,10 +165,7 @@ class InterleaveStage(Stage):
             strand = self._slots[slot]
             assert strand is not None
             chunk = strand.stage.take(count)
-            taken[slot], rest[slot] = (
-                (strand.entry.ordinal, chunk.mark, chunk.offset),
-                iter(chunk.items),
-            )
+            taken[slot], rest[slot] = (strand.ordinal, chunk.mark, chunk.offset), iter(chunk.items)
             self._seat(strand, slot)
         cursor, released, _ = holder.moment()
 
