@@ -36,6 +36,25 @@ async def test_drain_then_save_loses_and_repeats_nothing(name, after, replayed):
     assert sorted(seen + await outcomes(dataset, state=state)) == list(range(30))
 
 
+@pytest.mark.parametrize("step", ["map", "flat_map", "interleave"])
+async def test_drain_starts_no_effect_for_elements_that_can_be_read_again(step):
+    calls = []
+
+    def effect(x):
+        calls.append(x)
+        return x
+
+    numbers = Dataset.range(100_000).map(lambda x: x + 1)
+    if step == "map":
+        dataset = numbers.map(effect)
+    else:
+        dataset = getattr(numbers, step)(lambda x: Dataset.range(x, x + 1).map(effect))
+    async with dataset.iterator() as it:
+        await read(it, 20)
+        it.drain()
+        assert await read(it) == calls[20:] and len(calls) < 40
+
+
 async def test_a_draining_buffer_is_still_saved_as_positions():
     dataset = Dataset.range(30).map(lambda x: range(x), pure=True).shuffle(9).map(len)
     async with dataset.iterator() as it:

@@ -262,6 +262,21 @@ async def test_a_pass_that_is_restored_again_and_again_loses_nothing(source, len
     assert seen == expected
 
 
+@settings(seeded, max_examples=50)
+@given(**pipelines, length=st.integers(0, 30), hops=st.lists(st.integers(0, 4), max_size=4))
+async def test_a_pass_that_is_drained_again_and_again_loses_nothing(source, length, steps, hops):
+    regroups = ("batch", "collate", "window", "groups", "interleave")  # which a drain cuts short
+    steps = [each_step for each_step in steps if not each_step.name.startswith(regroups)]
+    expected, seen, state = build(source, length, steps)[1], [], None
+    for count in [*hops, None]:
+        async with build(source, length, steps)[0].iterator(state=state) as it:
+            seen += await read(it, count)
+            it.drain()
+            seen += await read(it)
+            state = await it.save()
+    assert seen == expected
+
+
 @pytest.mark.parametrize("before", ["proven", "ordered"])
 @pytest.mark.parametrize("step", steps_with(3, 2, True), ids=repr)
 async def test_every_step_resumes_at_every_position(step, before):

@@ -248,6 +248,8 @@ class Stage:
 
     async def fill(self, need: int = 1) -> bool:
         """Make something available, or return False at the end."""
+        if self.context.run.draining and self.stops_at_drain():
+            return False
         while not self._ready:
             if self.ended:
                 if not self.context.draining:  # a drained pipeline can be resumed
@@ -265,6 +267,10 @@ class Stage:
             if not self._ready:
                 await move_to(ANYWHERE)
         return True
+
+    def stops_at_drain(self) -> bool:
+        """Whether what it has ready can be left unread, since a restore would make it again."""
+        return self.context.draining and self.context.run.can_replay(self.node)
 
     def _mark_end(self) -> None:
         state: State = {"ended": self.node.depth, "objects": self.node.save_objects()}
@@ -291,7 +297,8 @@ class Stage:
 
     async def pull(self, limit: int = MAX_CHUNK, need: int = 1) -> Chunk | None:
         """Return up to `limit` items, without waiting for more than the first, or None."""
-        return self.take(limit) if self._ready or await self.fill(need) else None
+        at_hand = self._ready and not self.context.run.draining
+        return self.take(limit) if at_hand or await self.fill(need) else None
 
     def put_back(self, chunk: Chunk, used: int) -> None:
         """Return all but the first `used` (at least 1) items of the chunk that was just taken."""
@@ -325,17 +332,16 @@ class Source(Stage):
         # As under `repeat`: the consumer may yet change these elements, which it has had before.
         self._may_be_lent = late and any(each.instant for each in node.walk())
 
+    def stops_at_drain(self) -> bool:
+        return self.context.draining
+
     async def fill(self, need: int = 1) -> bool:
-        if self.context.draining or not await Stage.fill(self, need):
+        if not await Stage.fill(self, need):
             return False
         if self._may_be_lent and _can_change(self._ready[0].items):
             self._may_be_lent = False
             await self.context.run.asked()
         return True
-
-    async def pull(self, limit: int = MAX_CHUNK, need: int = 1) -> Chunk | None:
-        ready = not self.context.draining if self._ready else await self.fill(need)
-        return self.take(limit) if ready else None
 
 
 def _can_change(items: Sequence[Any]) -> bool:
