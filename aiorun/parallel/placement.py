@@ -90,6 +90,7 @@ class Placement:
         self._gil_votes = 0
         self._recheck_at = 0.0
         self._cpu_so_far = 0.0
+        self._seconds_per_item = 0.0  # on threads, by the clock: a busy machine slows them too
         self._trips: deque[float] = deque(maxlen=_TRIPS_TO_JUDGE)
         self._kept_because: str | None = None
 
@@ -122,7 +123,7 @@ class Placement:
         with self._lock:
             self._trips.append(seconds / max(items, 1))
             # The quickest, since start-up and other programs only ever add time.
-            slow = min(self._trips) > self.cpu_per_item * self._processes
+            slow = min(self._trips) > self._seconds_per_item * self._processes
             if slow and len(self._trips) == _TRIPS_TO_JUDGE:
                 self.keep_on_threads("processes were no faster")
 
@@ -194,9 +195,10 @@ class Placement:
         samples = [vote.sample for vote in self._votes if vote.workload.cpu_bound]
         if samples:
             self.cpu_per_call = statistics.fmean(sample.cpu for sample in samples)
-            self.cpu_per_item = self.cpu_per_call / statistics.fmean(
-                max(sample.items, 1) for sample in samples
-            )
+            items = statistics.fmean(max(sample.items, 1) for sample in samples)
+            self.cpu_per_item = self.cpu_per_call / items
+            seconds = statistics.fmean(max(each.cpu, each.wall / each.overlap) for each in samples)
+            self._seconds_per_item = seconds / items
             self.cores_per_call = 1 + statistics.median(each.helper_cores for each in samples[-5:])
         self._gil_votes = sum(vote.workload is Workload.HOLDS_GIL for vote in self._votes)
         if 2 * tally[Workload.WAITS] > sum(tally.values()):

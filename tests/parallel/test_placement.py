@@ -160,6 +160,15 @@ def test_work_returns_for_good_if_processes_are_no_faster(trip, device):
     assert machine.placement.reason.endswith("no faster") == (device == "thread")
 
 
+def test_processes_are_not_blamed_for_a_busy_machine():
+    machine = Machine(load=0.9)
+    machine.run(30, gil=0.01)
+    assert machine.placement.choose(warm=True) == "process"
+    for _ in range(20):
+        machine.placement.record_trip(0.025)
+    assert machine.placement.choose(warm=True) == "process"
+
+
 def test_the_meter_sees_cpu_overlap_and_failed_calls():
     samples = []
     meter, inside, release = Meter(samples.append), threading.Event(), threading.Event()
