@@ -52,7 +52,7 @@ def mapped(
     if concurrency is not None and concurrency is not AUTO:
         concurrency = check_count("concurrency", concurrency)
     declared = Effect.PURE if pure else Effect.CONCURRENT if concurrency else Effect.ORDERED
-    if isinstance(fn, Op) and on != "auto" and on != fn.on and fn.has_policy:
+    if isinstance(fn, Op) and on != "auto" and on != fn.on and fn.policy:
         fn_on = f"@op(on={on!r})"
         raise InvalidArgumentError(
             f"{fn.name} has limits or retries, so write {fn_on} on it instead"

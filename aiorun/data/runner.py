@@ -7,12 +7,12 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from aiorun import tracing
-from aiorun.config import POOLS
+from aiorun.config import AUTO, POOLS
 from aiorun.data.elements import size_of
 from aiorun.data.kernel import LEAST_TO_VECTORIZE, Errors, Kernel, Outcome
 from aiorun.data.places import LOOP, THREAD, Finished, Place, carry, move_to, set_off
 from aiorun.data.run import Context
-from aiorun.data.tuning import Lessons, Tuner
+from aiorun.data.tuning import MOST_COROUTINES, Lessons, Tuner
 from aiorun.errors import WorkerCrashedError, add_note, is_fatal
 from aiorun.functions.kernel import Setup, setup_of
 from aiorun.parallel.placement import Workload
@@ -35,6 +35,7 @@ class Runner:
         self.kernel = Kernel(node.steps, node.vectorize and node.pure, node.packs)
         self.keep_argument: Keep = None  # copies what is paired with the result of a flat_map
         self.vectorized = 0  # elements
+        self.loop_seconds = 0.0  # that the loop computed while this map's coroutines overlapped
         self.distrusted = False  # its proof met elements that are not plain data
         self.cpus = context.run.runtime.inter_op_threads
         self._run = context.run
@@ -43,12 +44,17 @@ class Runner:
         learnt: dict[object, Lessons] = runtime.state_of(first.origin, lambda _: {})
         key = (len(node.steps), node.on, overlaps)
         lessons = learnt.get(key) or learnt.setdefault(key, Lessons.anew(runtime, node.steps))
-        size = node.input.cardinality()
+        size, concurrency = node.input.cardinality(), node.concurrency if overlaps else None
+        self.policy = policy = first.policy
+        if concurrency is AUTO and policy is not None and policy.limit is not None:
+            concurrency = min(policy.limit, MOST_COROUTINES)  # the user knows what the server bears
+        self.retries = 0
+        self._retried_before = policy.retried if policy else 0
         self.tuner = tuner = Tuner(
             runtime,
             lessons,
             "loop" if first.is_async else node.on,
-            node.concurrency if overlaps else None,
+            concurrency,
             node.pure,
             context.wanted if size is None else min(size, context.wanted),
         )
@@ -123,6 +129,8 @@ class Runner:
         tuner, nbytes = self.tuner, size_of(outcome.values) if outcome.values else 0
         if outcome.vectorized:
             self.vectorized += outcome.used
+        if self.policy is not None:
+            self.retries = self.policy.retried - self._retried_before
         untried = self._chunked and tuner.size < _TRIAL and self.kernel.may_vectorize(items)
         tuner.record(outcome.used, seconds, nbytes, _TRIAL if untried else 1)
         if self._runtime.log_placement:

@@ -5,12 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from aiorun.data.explain import advice_for, reads_ahead
+from aiorun.data.cures import cure_for
+from aiorun.data.explain import reads_ahead
 from aiorun.data.run import Meter
-from aiorun.data.runner import Runner
 from aiorun.data.stages.base import Node
 from aiorun.data.stages.read_ahead import Prefetch
-from aiorun.parallel.placement import Workload
 
 _NOTICEABLE = 0.25  # the share of its time that the consumer must wait for a stage to be blamed
 _STARVED = 0.8  # of the time that a parallel map kept its consumer waiting, to blame its input
@@ -30,6 +29,7 @@ class StageStats(NamedTuple):
         vectorized: How many elements a map has computed a whole chunk at a time.
         buffered_bytes: An estimate of what it holds ready.
         errors: How many elements failed here, or were skipped here for having failed.
+        retries: How many attempts a mapped op has made again meanwhile, for any caller.
     """
 
     name: str
@@ -42,6 +42,7 @@ class StageStats(NamedTuple):
     vectorized: int
     buffered_bytes: int
     errors: int
+    retries: int
 
 
 @dataclass(frozen=True, repr=False)
@@ -78,7 +79,7 @@ def _cells(stage: StageStats) -> tuple[str, ...]:
         (stage.placement or "") + (", vectorised" if stage.vectorized else ""),
         str(stage.concurrency),
         f"{stage.buffered_bytes / 1e6:.1f} MB",
-        f"{stage.errors:,}",
+        f"{stage.errors:,}" + (f" ({stage.retries:,} retries)" if stage.retries else ""),
     )
 
 
@@ -107,7 +108,8 @@ class _Reading:
             advice = "The pipeline keeps up: the code that reads it is the bottleneck."
             return Stats(tuple(rows.values()), None, advice)
         _, node, ahead = max(self._blame(self._root, waited, False), key=lambda each: each[0])
-        advice = f"The bottleneck is {node.describe()}: {self._cure(node, ahead)}"
+        cure = cure_for(node, self._meters[node].runner, ahead, self._elapsed)
+        advice = f"The bottleneck is {node.describe()}: {cure}"
         return Stats(tuple(rows.values()), rows[node], advice)
 
     def _inputs(self, node: Node) -> dict[Node, float]:
@@ -122,7 +124,7 @@ class _Reading:
             tuner = runner.tuner
             busy, limit = tuner.busy_seconds, tuner.limit if tuner.spread else 1
             settings = tuner.device, limit, tuner.size, runner.vectorized  # type: ignore[assignment]
-        counts = meter.buffered_bytes, meter.errors
+        counts = meter.buffered_bytes, meter.errors, runner.retries if runner else 0
         return StageStats(node.describe(), meter.elements, busy, waiting, *settings, *counts)
 
     def _blame(self, node: Node, seconds: float, ahead: bool) -> Iterator[tuple[float, Node, bool]]:
@@ -139,46 +141,3 @@ class _Reading:
         for source, share in inputs.items():
             part = seconds * passed_on * share / (waiting or 1)
             yield from self._blame(source, part, ahead or reads_ahead(node))
-
-    def _cure(self, node: Node, ahead: bool) -> str:
-        if advice := advice_for(node, ahead):
-            why, _, cure = advice.rpartition(". ")
-            return f"{why[0].lower()}{why[1:]}; {cure[0].lower()}{cure[1:]}"
-        if (runner := self._meters[node].runner) is not None:
-            return _cure_for_map(runner)
-        if node.inputs:
-            return (
-                "its work grows with the elements, so give it fewer or smaller ones, or cache() it."
-            )
-        return "it is read as fast as it gives, so interleave() several sources, or cache() it."
-
-
-def _cure_for_map(runner: Runner) -> str:
-    node, tuner = runner.node, runner.tuner
-    if runner.distrusted and not node.declared:
-        return f"it {runner.reason}, so write pure=True if it only computes."
-    if not tuner.spread and runner.vectorized and not runner.kernel.refusal:
-        return "it is vectorised already, so give NumPy less to do, or cache() it."
-    if not tuner.spread and not runner.kernel.refusal:
-        return (
-            "its calls are so quick that the cost is Python's own, so batch first and map arrays."
-        )
-    if tuner.awaits or tuner.placement.workload is Workload.WAITS:
-        if tuner.controller is None:
-            return f"it mostly waits, {tuner.limit} at a time, so raise concurrency= or write AUTO."
-        if tuner.limit >= tuner.controller.cap:
-            threads = "" if tuner.awaits else " and Runtime(blocking_threads=)"
-            return f"it is at AUTO's cap of {tuner.limit} calls, so raise concurrency={threads}."
-        return (
-            f"it mostly waits, and AUTO has found no gain yet beyond {tuner.controller.settled} "
-            "calls at once, so look at what it waits for."
-        )
-    if tuner.device == "thread" and tuner.placement.workload is Workload.HOLDS_GIL:
-        if not node.pure:
-            return "it holds the GIL, so write pure=True if it only computes, to use processes."
-        return f'it {tuner.placement.reason}; on="process" insists on processes.'
-    if not tuner.automatic and tuner.limit < runner.cpus:
-        return f"it computes {tuner.limit} at a time, so raise concurrency= or write AUTO."
-    if refusal := runner.kernel.refusal:
-        return f"it is not vectorised, because {refusal}; rewrite that part, or add cores."
-    return "it computes on the cores that it has, so make it cheaper, cache() it, or add cores."

@@ -10,6 +10,7 @@ from aiorun.config import Effect
 from aiorun.data.columns import Columns, leaves
 from aiorun.errors import name_of, user_line
 from aiorun.functions.op import Op
+from aiorun.functions.policy import Policy
 from aiorun.graph.purity import Proof, all_immutable, all_plain, bind, prove
 
 # What becomes of `fn(element)`: "map" passes it on, "filter" decides by it, "pair" passes on
@@ -38,6 +39,7 @@ class Step:
     ours: bool = False  # `fn` is aiorun's own, and pure for any argument
     written: Callable[..., Any] | None = None  # `fn` before it was bound
     proof: Proof | None = None
+    policy: Policy | None = None  # of the op that `fn` runs
     origin: Origin = field(default_factory=Origin)
 
     @staticmethod
@@ -48,7 +50,8 @@ class Step:
             declared = max(declared, fn.effect)
             # A map places an op's kernel itself. A fold leaves that to the op.
             places_itself = kind == "fold" and fn.on != "auto"
-            fn = fn.run if fn.has_policy or places_itself else fn.kernel
+            more["policy"] = fn.policy
+            fn = fn.run if fn.policy or places_itself else fn.kernel
         is_async = any(map(inspect.iscoroutinefunction, (fn, type(fn).__call__)))
         return Step(fn, kind, label, user_line(), depth, declared, is_async, **more)
 

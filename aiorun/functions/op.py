@@ -51,7 +51,7 @@ class Op(Generic[P, R]):
         fn: The function as written. For a method, it is bound to the instance.
         kernel: `fn` with `setup=` applied: a plain callable that cloudpickle can send.
         effect: The declared effect. A proof of purity depends on the arguments, so is not here.
-        has_policy: Whether any of `timeout`, `retries`, `limit` and `rate` is set. If so, only
+        policy: Its `timeout`, `retries`, `limit` and `rate`, if any is set. If so, only
             `run` honours them; calling `kernel` does not.
         line: Where it was defined, as "file:line".
     """
@@ -97,10 +97,8 @@ class Op(Generic[P, R]):
             once = Setup.of(setup)
             self.kernel, self.__signature__ = apply_setup(fn, once, self.is_async)
         policy = Policy(self.name, timeout, retries, retry_on, limit, rate)
-        self.has_policy = not policy.is_empty
-        self._dispatcher = Dispatcher(
-            self.name, on, self.is_async, pure, once, policy if self.has_policy else None
-        )
+        self.policy = None if policy.is_empty else policy
+        self._dispatcher = Dispatcher(self.name, on, self.is_async, pure, once, self.policy)
         mark_as_coroutine_function(self)
 
     def __repr__(self) -> str:

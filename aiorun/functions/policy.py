@@ -112,7 +112,11 @@ class Attempt:
 
 
 class Policy:
-    """Applies one op's options to all its callers in this process, on whichever loops."""
+    """Applies one op's options to all its callers in this process, on whichever loops.
+
+    Attributes:
+        retried: How many failed attempts have been tried again.
+    """
 
     def __init__(
         self,
@@ -127,19 +131,20 @@ class Policy:
         self._timeout = None if timeout is None else check_positive("timeout", timeout)
         self._retries = check_count("retries", retries, minimum=0)
         self._retry_on = _check_retry_on(retry_on, retries)
-        self._limit = None if limit is None else check_count("limit", limit)
-        self._rate = None if rate is None else check_positive("rate", rate)
-        self._slots = None if self._limit is None else Slots(self._limit)
+        self.limit = None if limit is None else check_count("limit", limit)
+        self.rate = None if rate is None else check_positive("rate", rate)
+        self._slots = None if self.limit is None else Slots(self.limit)
+        self.retried = 0
         self._turnstile = Slots(1)
         self._next_start = -math.inf
 
     def __reduce__(self) -> tuple[Any, ...]:
-        options = self._timeout, self._retries, self._retry_on, self._limit, self._rate
+        options = self._timeout, self._retries, self._retry_on, self.limit, self.rate
         return Policy, (self._name, *options)
 
     @property
     def is_empty(self) -> bool:
-        return not (self._timeout or self._retries or self._limit or self._rate)
+        return not (self._timeout or self._retries or self.limit or self.rate)
 
     async def call(self, work: Callable[[Attempt], Awaitable[T]]) -> T:
         """Await `work(attempt)` until an attempt succeeds or no more are allowed."""
@@ -157,13 +162,14 @@ class Policy:
                     if failures > 1:
                         add_note(error, f"raised by attempt {failures} of {self._retries + 1}")
                     raise
+            self.retried += 1
             await asyncio.sleep(pause)
             await attempt.wait_until_ended()
 
     async def _try(self, work: Callable[[Attempt], Awaitable[T]], attempt: Attempt) -> T:
         try:
-            if self._rate is not None:
-                await self._wait_for_turn(attempt, 1 / self._rate)
+            if self.rate is not None:
+                await self._wait_for_turn(attempt, 1 / self.rate)
             if attempt.expiry is None:
                 return await work(attempt)
             try:

@@ -12,7 +12,7 @@ import aiorun
 from aiorun import AUTO, Dataset, OptimizerConfig, Runtime
 from aiorun.optimizer import registry
 from tests.data.helpers import outcomes, read
-from tests.waiting import until
+from tests.waiting import burn, until
 
 LOG = []
 WEIGHTS = np.ones(3)
@@ -207,6 +207,43 @@ async def test_stats_name_the_stage_that_a_waiting_consumer_waits_for(build, nam
         finally:
             release.set()
         await reading
+
+
+async def wait(x):
+    return await asyncio.sleep(0.002, x)
+
+
+async def compute(x):
+    burn(0.002)
+
+
+async def refuse_once(refused):
+    if refused.pop():
+        raise ConnectionError
+
+
+@pytest.mark.parametrize(
+    ("dataset", "cure"),
+    [
+        (Dataset.counter().map(aiorun.op(wait, rate=100), AUTO), "rate=100"),
+        (Dataset.counter().map(aiorun.op(wait, limit=3), AUTO), "limit=3"),
+        (Dataset.counter().map(aiorun.batched(wait, max_size=2)), "batched(max_size="),
+        (Dataset.counter().map(compute, AUTO), "from `async def` to a `def`"),
+        (Dataset.counter().flat_map(lambda _: TEN.map(wait)), "interleave(concurrency=AUTO)"),
+    ],
+)
+async def test_stats_name_what_limits_a_coroutine(dataset, cure):
+    async with dataset.iterator() as it:
+        while cure not in it.stats().advice:
+            await read(it, 20)
+
+
+async def test_stats_count_an_ops_retries():
+    flaky = aiorun.op(refuse_once, retries=1, retry_on=lambda error: 0.01)
+    async with TEN.map(lambda _: [False, True]).map(flaky, 2).iterator() as it:
+        await read(it)
+    assert [each.retries for each in it.stats().stages if "refuse" in each.name] == [10]
+    assert "(10 retries)" in str(it.stats()) and "retried 10 times" in it.stats().advice
 
 
 async def test_stats_say_so_when_the_consumer_is_the_bottleneck():

@@ -145,8 +145,8 @@ def test_an_op_describes_itself():
     assert op(abs).effect is Effect.ORDERED
     assert op(abs, concurrent=True).effect is Effect.CONCURRENT
     assert op(abs, pure=True, concurrent=True).effect is Effect.PURE
-    assert (op(abs).name, op(abs).kernel, op(abs).has_policy) == ("abs", abs, False)
-    assert all(op(abs, **{name: 1}).has_policy for name in ("timeout", "retries", "limit", "rate"))
+    assert (op(abs).name, op(abs).kernel, op(abs).policy) == ("abs", abs, None)
+    assert all(op(abs, **{name: 1}).policy for name in ("timeout", "retries", "limit", "rate"))
 
 
 async def test_a_call_is_recorded_while_a_recorder_is_set():

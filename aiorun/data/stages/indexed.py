@@ -159,7 +159,7 @@ class Files(RandomAccess):
     listing: Listing
 
     def describe(self) -> str:
-        return "list_files()"
+        return f"list_files({self.listing})"
 
     def contents(self) -> Any:
         if any("://" in pattern for pattern in self.listing.patterns):

@@ -50,6 +50,7 @@ class CoroutineMapStage(MapStage):
         self._passing = False  # `_pass_on` is due to be called
 
     def begin(self) -> None:
+        self._loop_clock = time.thread_time()
         self.spawn(self._feed)
 
     def is_wanted(self) -> bool:
@@ -141,6 +142,8 @@ class CoroutineMapStage(MapStage):
                 break
             self._runs.popleft()
         self.exhausted = self._input_ended and not self._runs
+        before, self._loop_clock = self._loop_clock, time.thread_time()
+        self.runner.loop_seconds += self._loop_clock - before
         self._hire()
         self.room.notify()
         self.announce()
