@@ -315,7 +315,7 @@ def iterate(
     """Return a new iterator, whose consumer is sure to take `need` elements at a time.
 
     With `one_thread`, only blocking calls will read it, so generators may run on their thread.
-    A `private` one never reaches the user, and so is never saved.
+    A `private` one never reaches the user, and so is never saved. Only it may `need` several.
     """
     _check_start(dataset, epoch, state)
     iterator: Iterator[Any] = Iterator()

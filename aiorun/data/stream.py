@@ -17,7 +17,17 @@ from aiorun.data.home import Home
 from aiorun.data.ledger import Ledger
 from aiorun.data.own_task import OwnTask
 from aiorun.data.pipeline import Pipeline, plan
-from aiorun.data.places import LOOP, THREAD, Journey, Place, carry, drive_blocking, move_to, set_off
+from aiorun.data.places import (
+    LOOP,
+    THREAD,
+    TIME_SLICE,
+    Journey,
+    Place,
+    carry,
+    drive_blocking,
+    move_to,
+    set_off,
+)
 from aiorun.data.run import Context, Run
 from aiorun.data.scope import Scope
 from aiorun.data.signal import Signal
@@ -175,6 +185,8 @@ class Stream:
             root = self._root or await self._open()
             start = time.monotonic() if tracing.detailed else None
             chunk = await root.pull(need=self.need)
+            if chunk is not None and len(chunk.items) < self.need and not chunk.failed:
+                chunk = await self._gather(root, chunk)
             if start is not None:
                 self.run.tracer.waited(start)
             if chunk is not None:
@@ -194,6 +206,15 @@ class Stream:
                 await move_to(caller)  # so that a thread wakes the loop once, and not twice
         finally:
             self._end_pull()
+
+    async def _gather(self, root: Stage, first: Chunk) -> Chunk:
+        """Add more of what the consumer is sure to take, since each chunk may cost a hop."""
+        items, until = list(first.items), time.perf_counter() + TIME_SLICE
+        while (need := self.need - len(items)) and time.perf_counter() < until:
+            if not await root.fill(need) or root.failing:
+                break
+            items += root.take(need).items
+        return first.replaced(items)  # its marks are wrong, but such a consumer never saves
 
     async def _finish(self, end: Position) -> None:
         await self.run.scope.close()

@@ -403,3 +403,15 @@ def test_an_error_in_interleave_names_its_elements_position(concurrency):
     with pytest.raises(ZeroDivisionError) as caught:
         list(ten.interleave(lambda x: [1 / (x - 3)], concurrency=concurrency))
     assert "at element 3;" in caught.value.__notes__[0]
+
+
+async def test_to_list_runs_nothing_past_an_error_between_inner_pipelines():
+    called = []
+
+    def inner(x):
+        called.append(x)
+        yield 1 / (x - 3)
+
+    with pytest.raises(ZeroDivisionError):
+        await ten.flat_map(inner).to_list()
+    assert called == [0, 1, 2, 3]
