@@ -1,12 +1,13 @@
 """Stages that read several pipelines side by side."""
 
 import bisect
-import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
+
+import numpy as np
 
 from aiorun.data.chunk import Chunk, State
 from aiorun.data.columns import Columns, rebuild, rows_like
@@ -131,8 +132,8 @@ class MixStage(Stage):
         ]
         self._positions = [source.position for source in self._inputs]
         self._uniform = Uniform(node.seed.key("mix", context.epoch))
-        self._bounds = list(itertools.accumulate(self._weights))
-        self._live_weights = list(self._weights)
+        self._live_weights = np.array(self._weights)
+        self._bounds = self._live_weights.cumsum().data  # `bisect` is quick on a memoryview
         self._step = 1  # draws to look at, about twice as many as were of use last time
 
     def _choices(self, count: int) -> Iterator[int]:
@@ -186,7 +187,7 @@ class MixStage(Stage):
         if not draining:  # a drained input has not ended: a restore must still read it
             self._weights = (*self._weights[:index], 0.0, *self._weights[index + 1 :])
         self._live_weights[index] = 0.0
-        self._bounds = list(itertools.accumulate(self._live_weights))
+        self._bounds = self._live_weights.cumsum().data
         self._drawn += 1
         if not self._bounds[-1] or (self.node.stop_on_empty and not draining):
             self.end()

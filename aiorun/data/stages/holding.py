@@ -187,18 +187,19 @@ class Holder:
 
     def let_go(self, ordinals: list[int]) -> None:
         """Stop holding elements that have been lent."""
-        # Chained before they are removed: a save on another thread must find each in one place.
         live = self._live
-        rows = [list(map(table.__getitem__, ordinals)) if table else [] for table in live.tables]
-        link: Link = [(ordinals, rows), None]
-        self._released[1] = link
-        self._released = link
+        # Chained before they are removed: a save on another thread must find each in one place.
+        if self._context.run.saveable:
+            rows = [list(map(each.__getitem__, ordinals)) if each else [] for each in live.tables]
+            link: Link = [(ordinals, rows), None]
+            self._released[1] = link
+            self._released = link
+            self._chained += len(ordinals)
         for table in filter(None, live.tables):
             for ordinal in ordinals:
                 del table[ordinal]
-        self._chained += len(ordinals)
         if self._chained > len(live.values) + _LEAST_CHAIN:
-            link[1] = copy = live.copy()
+            self._released[1] = copy = live.copy()
             self._at_cuts = [ref for ref in self._at_cuts if ref()] + [weakref.ref(copy)]
             self._released, self._chained = [None, None], 0
 
