@@ -89,6 +89,21 @@ def tens(x):
     return range(x, x + 10)
 
 
+def twice(x):
+    yield x
+    yield x
+
+
+def small_files(path, rows):
+    path.mkdir()
+    for index, some in enumerate(chunks(rows, 10)):
+        files.write_csv(path / f"{index}.csv", some)
+
+
+def each_file(path):
+    return it.chain.from_iterable(map(files.dict_loop, sorted(path.iterdir())))
+
+
 def jitter(x, rng):
     return x + rng.random()
 
@@ -163,6 +178,11 @@ CASES = {
         lambda n: Dataset.mix([numbers(n // 4)] * 4),
         lambda n: mixed([range(n // 4)] * 4),
     ),
+    "mix, many": (
+        5000,
+        lambda n: Dataset.mix([numbers(50)] * (n // 50)),
+        lambda n: mixed([range(50)] * (n // 50)),
+    ),
     "concatenate": (
         5000,
         lambda n: numbers(0).concatenate(*[numbers(100)] * (n // 100)),
@@ -196,6 +216,17 @@ CASES = {
         lambda n: (
             x for c in chunks(map(tens, range(n // 10)), 4) for x in it.chain(*zip(*c, strict=True))
         ),
+    ),
+    "flat_map, generators": (
+        100,
+        lambda n: numbers(n // 2).flat_map(twice),
+        lambda n: it.chain.from_iterable(map(twice, range(n // 2))),
+    ),
+    "flat_map, small files": reader(
+        500, small_files, lambda p: Dataset.list_files(p).flat_map(Dataset.read_csv), each_file
+    ),
+    "interleave, small files": reader(
+        500, small_files, lambda p: Dataset.list_files(p).interleave(Dataset.read_csv), each_file
     ),
     "scan": (
         5000,
