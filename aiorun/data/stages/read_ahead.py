@@ -240,6 +240,7 @@ class PrefetchStage(ReadAhead):
         self._input = node.input.start(self.upstream(), state)
         self._depth = 2  # in chunks, if the size is automatic
         self._was_full = False
+        self._pull_seconds = TIME_SLICE  # a running mean
 
     def begin(self) -> None:
         self.spawn(self._feed)
@@ -257,7 +258,10 @@ class PrefetchStage(ReadAhead):
     def _has_room(self) -> bool:
         if self.size is AUTO:
             deep = len(self.slots) >= 2 and self.buffered_bytes >= _AUTO_BYTES
-            return len(self.slots) < self._depth and not deep and self.within_budget()
+            # Quick, short chunks may pile up to one full one, or each would cost a hop.
+            quick = len(self.slots) * self._pull_seconds < 2 * TIME_SLICE
+            slight = quick and self.buffered < MAX_CHUNK and self.buffered_bytes < CHUNK_BYTES
+            return (slight or (len(self.slots) < self._depth and not deep)) and self.within_budget()
         return self.buffered < self.size and self.within_budget()
 
     async def _feed(self) -> None:
@@ -267,9 +271,11 @@ class PrefetchStage(ReadAhead):
                 await move_to(LOOP)
                 await self.room.until(self._has_room)
             limit = MAX_CHUNK if self.size is AUTO else max(1, self.size - self.buffered)
+            start = time.perf_counter()
             if (chunk := await self._pull(limit)) is None:
                 self.exhausted = True
             else:
+                self._pull_seconds += (time.perf_counter() - start - self._pull_seconds) / 4
                 self._store(chunk)
             self.announce()
             await move_to(ANYWHERE)
