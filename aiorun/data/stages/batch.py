@@ -70,7 +70,7 @@ class BatchStage(Stage):
     async def produce(self, need: int) -> None:
         holder, source, size = self._holder, self._input, self.node.size
         if holder.must_restore:
-            self._held = [entry.ordinal for entry in await holder.restore()]
+            self._held = list(await holder.restore())
             self._have = len(self._held)
         if self.node.timeout is not None and not await self._ready_in_time(self.node.timeout):
             await move_to(THREAD)
@@ -130,14 +130,14 @@ class BatchStage(Stage):
     def _pass_failure(self, failure: Chunk) -> None:
         holder = self._holder
         for part in self._parts:
-            self._held += holder.hold_all(part)
+            self._held += holder.hold(part)
         self._parts = []
         holder.skip(failure)
         self.emit(holder.chunk(list(failure.items), [holder.moment()], failed=True))
 
     def _finish_batch(self) -> Sequence[Any]:
         """Return the elements of the batch so far, and begin another."""
-        runs: list[Sequence[Any]] = [self._holder.release_all(self._held)] if self._held else []
+        runs: list[Sequence[Any]] = [self._holder.release(self._held)] if self._held else []
         for part in self._parts:
             self._holder.skip(part)
             runs.append(part.items)

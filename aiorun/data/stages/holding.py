@@ -34,13 +34,6 @@ Link = list[Any]
 Moment = tuple[Cursor, Link, Any]
 
 
-class Held(NamedTuple):
-    """An element that was held at the save."""
-
-    ordinal: int
-    tag: Any
-
-
 class _Contents:
     """What is held, by ordinal: the number that an element got as it came in.
 
@@ -112,8 +105,8 @@ class Holder:
     def must_restore(self) -> bool:
         return self._saved is not None
 
-    async def restore(self) -> list[Held]:
-        """Return the elements that were held at the save, oldest first, and hold them again."""
+    async def restore(self) -> dict[int, Any]:
+        """Hold again what was held at the save. Return its tags by ordinal, oldest first."""
         saved, self._saved = self._saved, None
         if "values" in saved:
             await move_to(THREAD)
@@ -123,7 +116,7 @@ class Holder:
                 self._live.arrivals.update(dict.fromkeys(self._live.values))
         else:
             await self._replay(saved["span"], saved["at"])
-        return list(map(Held, self._live.values, saved["tags"]))
+        return dict(zip(self._live.values, saved["tags"], strict=False))  # a drain leaves none
 
     async def _replay(self, span: int, wanted: list[int]) -> None:
         source, live = self.input, self._live
@@ -142,7 +135,7 @@ class Holder:
             self._arrive(chunk, wanted[start:stop])
             await move_to(ANYWHERE)
 
-    def hold_all(self, chunk: Chunk) -> list[int]:
+    def hold(self, chunk: Chunk) -> list[int]:
         """Hold the items of `chunk`, and return their ordinals."""
         first = self._cursor[0]
         ordinals = list(range(first, first + len(chunk.items)))
@@ -179,7 +172,7 @@ class Holder:
                     held.update({at: copy for at, copy in copies.items() if at in held})
         return values
 
-    def release_all(self, ordinals: list[int]) -> list[Any]:
+    def release(self, ordinals: list[int]) -> list[Any]:
         """Lend the elements, and stop holding them."""
         values = self.lend(ordinals)
         self.let_go(ordinals)

@@ -99,7 +99,7 @@ class InterleaveStage(Stage):
             await strand.context.scope.close()
 
     async def _restore(self) -> None:
-        for ordinal, tag in await self._holder.restore():
+        for ordinal, tag in (await self._holder.restore()).items():
             slot, state = tag or (None, {})
             strand = await self._start(ordinal, state)
             if slot is None:
@@ -136,7 +136,7 @@ class InterleaveStage(Stage):
             await self._start_next()
 
     async def _start_next(self) -> None:
-        (ordinal,) = self._holder.hold_all(self._holder.input.take(1))
+        (ordinal,) = self._holder.hold(self._holder.input.take(1))
         self._upcoming.append(await self._start(ordinal, {}))
 
     async def _more_is_ready(self) -> bool:

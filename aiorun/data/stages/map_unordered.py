@@ -26,7 +26,7 @@ class UnorderedMapStage(MapStage):
     async def next_job(self) -> Job | None:
         holder = self._holder
         if holder.must_restore:
-            self._restored += [ordinal for ordinal, _ in await holder.restore()]
+            self._restored += await holder.restore()
             await move_to(LOOP)
         if self._restored:
             return self._job(Chunk([], lambda _: {}), 0, [self._restored.popleft()])
@@ -35,7 +35,7 @@ class UnorderedMapStage(MapStage):
             await move_to(LOOP)
             if chunk is None:
                 return None
-            ordinals = holder.hold_all(chunk)
+            ordinals = holder.hold(chunk)
             if not chunk.failed:
                 return self._job(chunk, self.input.taken - len(ordinals), ordinals)
             self._finish(ordinals, [chunk], 0)  # at once: a failure cannot be saved

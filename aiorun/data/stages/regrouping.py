@@ -7,7 +7,7 @@ from aiorun.data.chunk import Chunk, State
 from aiorun.data.places import ANYWHERE, THREAD, move_to
 from aiorun.data.run import Context
 from aiorun.data.stages.base import Node, Stage
-from aiorun.data.stages.holding import Held, Holder, earlier
+from aiorun.data.stages.holding import Holder, earlier
 
 STEP = 2048  # elements regrouped in one go: about a millisecond's work
 _FEW = 64  # too few to be worth leaving the loop for
@@ -38,10 +38,10 @@ class Regrouping(Stage):
         """Take in elements, and `give` what they complete."""
         raise NotImplementedError
 
-    def resume(self, entries: list[Held]) -> None:
+    def resume(self, tags: dict[int, Any]) -> None:
         """Take in the elements that were held at the save."""
-        for entry in entries:
-            self.accept([entry.ordinal])
+        for ordinal in tags:
+            self.accept([ordinal])
 
     def flush(self) -> None:
         """The input has ended: `give` some of what is left, or `end`."""
@@ -53,7 +53,7 @@ class Regrouping(Stage):
     def give(self, items: list[Any], leaving: list[int], after: Callable[[int], Progress]) -> None:
         """Emit `items` and release `leaving`. `after(i)` is the progress once `items[i]` is out."""
         holder, moment = self.holder, self.holder.moment()
-        holder.release_all(leaving)
+        holder.release(leaving)
 
         def mark(count: int) -> State:
             unread, gone, extra = after(count - 1)
@@ -64,9 +64,9 @@ class Regrouping(Stage):
     async def produce(self, need: int) -> None:
         holder = self.holder
         if holder.must_restore:
-            entries = await holder.restore()
+            tags = await holder.restore()
             await move_to(THREAD)
-            self.resume(entries)
+            self.resume(tags)
         elif self._flushing:
             await move_to(THREAD)
             self.flush()
@@ -78,4 +78,4 @@ class Regrouping(Stage):
             self.emit(holder.chunk(list(chunk.items), [holder.moment(self.extra())], failed=True))
         else:
             await move_to(THREAD if len(chunk.items) > _FEW else ANYWHERE)
-            self.accept(holder.hold_all(chunk))
+            self.accept(holder.hold(chunk))

@@ -9,7 +9,7 @@ from aiorun.data.chunk import State
 from aiorun.data.randomness import Seed, Uniform
 from aiorun.data.run import Context
 from aiorun.data.stages.base import Cardinality, Node, Stage, is_count, is_tuple
-from aiorun.data.stages.holding import Held, saved_holding
+from aiorun.data.stages.holding import saved_holding
 from aiorun.data.stages.regrouping import STEP, Progress, Regrouping
 
 
@@ -50,9 +50,9 @@ class ShuffleStage(Regrouping):
         self._drawn, self._now = self.holder.saved_extra((0, 0.0))
         self._heap: list[tuple[float, int]] = []
 
-    def resume(self, entries: list[Held]) -> None:
-        self.holder.tags.update(entries)
-        self._heap = [(due, ordinal) for ordinal, due in entries]
+    def resume(self, tags: dict[int, Any]) -> None:
+        self.holder.tags.update(tags)
+        self._heap = [(due, ordinal) for ordinal, due in tags.items()]
         heapq.heapify(self._heap)
 
     def accept(self, ordinals: list[int]) -> None:
