@@ -229,6 +229,11 @@ class Iterator(Generic[T]):
         stream = self._bound_stream_blocking()
         return {"state": stream.checkpoint_blocking()().encode(stream.pipeline.node)}
 
+    @property
+    def _refuses_to_save(self) -> bool:
+        """Lets a dataset that reads from this iterator know not to ask for its state."""
+        return self._stream is not None and not self._stream.run.saveable
+
     def load_state_dict(self, state_dict: Mapping[str, bytes]) -> None:
         """Like `restore`, but blocking, for what `state_dict` returned."""
         if not isinstance(state_dict, Mapping) or "state" not in state_dict:

@@ -361,9 +361,11 @@ def noted(error: BaseException, label: str, position: int, line: str) -> Excepti
 def if_stateful(candidate: Any) -> Any:
     """Return `candidate` if it follows PyTorch's protocol for saving state, and otherwise None."""
     follows = hasattr(candidate, "state_dict") and hasattr(candidate, "load_state_dict")
+    if not follows or isinstance(candidate, type) or getattr(candidate, "_refuses_to_save", False):
+        return None
     # A model's weights are not a position in the data.
     is_model = (torch := sys.modules.get("torch")) and isinstance(candidate, torch.nn.Module)
-    return candidate if follows and not is_model and not isinstance(candidate, type) else None
+    return None if is_model else candidate
 
 
 def load_object(target: Any, saved: Any) -> None:
