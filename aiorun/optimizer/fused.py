@@ -111,6 +111,8 @@ class _Fused:
             spent = {slots[i] for i in dead.difference(results) if node.inputs.count(i) == 1}
             self.last_reads.append(spent)
             slots.append(spare.pop() if spare else (count := count + 1) - 1)
+            if index not in last_use and index not in results:
+                spare.append(slots[index])
             self.steps.append((slots[index], step))
         self.blame = {step: node for (_, step), node in zip(self.steps, nodes, strict=True)}
         self.empty_slots = [None] * (count - len(is_scalar))

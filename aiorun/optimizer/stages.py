@@ -62,6 +62,8 @@ def stages(steps: dict[int, Node], values: Sequence[Any]) -> Iterator[Stage]:
             walked = shape = (
                 distinct.pop() if len(distinct) == 1 else np.broadcast_shapes(*distinct)
             )
+            if node.kernel.form is Form.UPDATE and shape != shape_of(node.inputs[0]):
+                raise NotImplementedError("an update cannot enlarge its array")
             for source in node.inputs:  # work on the rows' numbers stays with the rows
                 if source in waiting and shape_of(source) == shape:
                     walked = waiting[source].shape

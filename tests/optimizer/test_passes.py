@@ -203,6 +203,28 @@ async def test_an_update_is_not_seen_by_the_steps_before_it(in_blocks):
     np.testing.assert_array_equal(await aiorun.function(body)(*args), body(*args))
 
 
+async def test_an_update_that_would_add_an_axis_is_refused(in_blocks):
+    function = aiorun.function(lambda x, y: operator.iadd(x * 2, y))
+    with pytest.raises(ValueError, match="non-broadcastable output"):
+        await function(np.ones(1 << 17), np.ones((1, 1 << 17)))
+
+
+async def test_a_fused_step_frees_what_nothing_uses():
+    @aiorun.function
+    def function(x):
+        y = x + 1
+        return [y * i for i in range(2, 20)][-1]
+
+    x = np.ones(1 << 15, complex)  # which is never walked in blocks
+    await function(x[:1])
+    tracemalloc.start()
+    try:
+        await function(x)
+        assert tracemalloc.get_traced_memory()[1] < 5 * x.nbytes
+    finally:
+        tracemalloc.stop()
+
+
 async def test_a_softmax_needs_no_array_but_its_result():
     function, x = aiorun.function(programs.softmax), np.ones((2000, 1000))
     await function(x[:1])
