@@ -89,6 +89,28 @@ async def test_a_generator_whose_timeout_passes_between_elements_fails_and_is_cl
         assert await read(it) == []
 
 
+async def test_a_task_group_that_fails_between_elements_gives_its_own_error():
+    closed = asyncio.Event()
+
+    async def fail():
+        await asyncio.sleep(0)
+        raise KeyError("mine")
+
+    async def source():
+        try:
+            async with anyio.create_task_group() as group:
+                group.start_soon(fail)
+                yield 0
+        finally:
+            closed.set()
+
+    async with Dataset.from_generator(source).iterator() as it:
+        assert await it.get_next() == 0
+        await closed.wait()
+        with pytest.RaisesGroup(KeyError):
+            await it.get_next()
+
+
 @pytest.mark.parametrize("kind", ["async", "blocking"])
 async def test_a_function_sees_the_context_of_the_call_that_asked(kind):
     caller = contextvars.ContextVar("caller")

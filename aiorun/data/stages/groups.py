@@ -211,9 +211,8 @@ def content_key(value: Any) -> Hashable:
 
 
 def checked_key(key: Any) -> Hashable:
-    if type(key) not in ATOMS and is_tensor(
-        key
-    ):  # it hashes by identity, so equal ones would never meet
+    # A tensor hashes by identity, so equal ones would never meet.
+    if type(key) not in ATOMS and is_tensor(key):
         raise TypeError("a tensor cannot be a key: return its item()")
     try:
         hash(key)

@@ -202,7 +202,10 @@ class IteratedStage(Source):
         self.context.run.on_drain.discard(self._interrupt)
         if self._is_ours() and hasattr(self._iterator, "aclose"):
             try:
-                await self._iterator.aclose()
+                try:
+                    await self._iterator.aclose()
+                except* GeneratorExit:  # a task group in the generator wraps it
+                    pass
             except Exception as error:
                 self._close_error = error
 
