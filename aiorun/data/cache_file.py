@@ -17,12 +17,11 @@ from typing import IO, Any
 from aiorun.data import codec, columns
 from aiorun.data.chunk import CHUNK_BYTES
 from aiorun.data.elements import size_of
-from aiorun.data.fingerprint import changeable_part, fingerprint
+from aiorun.data.fingerprint import CACHE_MAGIC, changeable_part, fingerprint
 from aiorun.data.stages.base import Node, is_tuple
 from aiorun.data.stages.cache import Origin, Shelf
 from aiorun.errors import DataLossError, InvalidArgumentError
 
-_MAGIC = b"AIORCACHE\n"
 _FRAME = struct.Struct("<QQ")  # the size of the bytes that follow, and how many elements they hold
 _LEAST_COUNT, _LEAST_BYTES = 256, CHUNK_BYTES // 4  # smaller chunks wait to share a frame
 
@@ -74,7 +73,7 @@ class _FileShelf:
             self._file: IO[bytes] = self._files.enter_context(self._path.open("rb"))
         except FileNotFoundError:
             return None
-        if not _MAGIC.startswith(self._file.read(len(_MAGIC))):
+        if not CACHE_MAGIC.startswith(self._file.read(len(CACHE_MAGIC))):
             raise InvalidArgumentError(
                 f"{self._path} is not a cache, so it will not be replaced: choose another path"
             )
@@ -130,7 +129,7 @@ class _FileShelf:
         self._file = self._files.enter_context(self._partial.open("xb"))
         with contextlib.suppress(OSError):  # where there are no locks, nothing is removed either
             fcntl.flock(self._file, fcntl.LOCK_EX)
-        self._file.write(_MAGIC)
+        self._file.write(CACHE_MAGIC)
         self._write_frame((self._label, tuple(origin)), 0)
         self._file.flush()
 

@@ -21,10 +21,12 @@ from typing import Any
 
 import numpy as np
 
+from aiorun.cancellation import check_cancelled
 from aiorun.data import codec
 from aiorun.data.checkpoint import identity
 from aiorun.data.columns import Columns, is_tensor, transposed
 from aiorun.data.elements import fitting
+from aiorun.data.local_imports import imported_names, source_of
 from aiorun.data.pipeline import Pipeline
 from aiorun.data.stages.base import Node
 from aiorun.data.stages.indexed import RandomAccess
@@ -38,10 +40,14 @@ from aiorun.workers.by_value import cell_values, is_users_module
 
 logger = logging.getLogger("aiorun.data")
 
+CACHE_MAGIC = b"AIORCACHE\n"  # how the file of a cache starts
+
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range})
+_BUILT_IN = frozenset({list, tuple, dict, set, frozenset})
 _CONTAINERS = (dict, list, tuple, set, deque, types.SimpleNamespace, argparse.Namespace)
 _STEP = 4096  # items hashed in one go: the loop waits for the GIL meanwhile
 _FEW = 16
+_MANY = 256  # a longer container is hashed once, however many objects hold it
 
 
 def fingerprint(node: Node) -> list[str]:
@@ -87,7 +93,8 @@ class _Hasher:
 
     def __init__(self) -> None:
         self._open: set[int] = set()
-        self._known: dict[int, tuple[Any, str | None]] = {}  # the object keeps its id in use
+        # By id and strictness. Keeping the object keeps its id in use.
+        self._known: dict[tuple[int, bool], tuple[Any, str | None]] = {}
 
     def digest(self, value: Any, strict: bool) -> str:
         """Within a library's object, which is `strict`, anything live makes all of it so."""
@@ -102,9 +109,12 @@ class _Hasher:
             write(value if kind is bytes and len(value) > _STEP else ascii(value).encode())
         elif issubclass(kind, np.ndarray) and not value.dtype.hasobject:
             write(f"{value.dtype.descr} {value.shape}".encode())
-            rows = np.atleast_1d(value)
+            if kind is not np.ndarray:  # it may have a mask, or a unit
+                self._write(getattr(value, "__dict__", None), write, strict=False)
+            rows = np.atleast_1d(np.asarray(value))
             step = 1 + len(rows) * (1 << 20) // (rows.nbytes + 1)
             for start in range(0, len(rows), step):
+                check_cancelled()
                 write(rows[start : start + step].tobytes())
         elif id(value) not in self._open:
             self._open.add(id(value))
@@ -115,21 +125,9 @@ class _Hasher:
         write(b">")
 
     def _write_parts(self, value: Any, write: Callable[[bytes], None], strict: bool) -> None:
-        kind = type(value)
-        if kind is list or kind is tuple:
-            for start in range(0, len(value), _STEP):
-                if _ATOMS.issuperset(map(type, run := value[start : start + _STEP])):
-                    write(ascii(list(run)).encode())
-                else:
-                    for item in run if len(run) < _FEW else _by_column(run):
-                        self._write(item, write, strict)
-        elif kind is dict:
-            parts = list(value.items()) if len(value) < _FEW else (list(value), [*value.values()])
-            self._write(parts, write, strict)
-        elif kind is set or kind is frozenset:
-            for member in sorted([self.digest(member, strict) for member in list(value)]):
-                write(member.encode())
-        elif kind is Columns:
+        if type(value) in _BUILT_IN and len(value) <= _MANY:
+            self._write_members(value, write, strict)
+        elif type(value) is Columns:
             self._write([value.tree], write, strict)
         elif is_tensor(value):
             write(_tensor_bytes(value))
@@ -138,19 +136,42 @@ class _Hasher:
         elif strict:
             raise _Live
 
+    def _write_members(self, value: Any, write: Callable[[bytes], None], strict: bool) -> None:
+        kind = type(value)
+        if kind is list or kind is tuple:
+            for start in range(0, len(value), _STEP):
+                check_cancelled()
+                if _ATOMS.issuperset(map(type, run := value[start : start + _STEP])):
+                    write(ascii(list(run)).encode())
+                elif len(run) >= _FEW and all(isinstance(item, os.PathLike) for item in run):
+                    # These are data, and too many to open in case one is a cache.
+                    write(ascii([(os.fspath(path), _file_stamp(path)) for path in run]).encode())
+                else:
+                    for item in run if len(run) < _FEW else _by_column(run):
+                        self._write(item, write, strict)
+        elif kind is dict:
+            parts = list(value.items()) if len(value) < _FEW else (list(value), [*value.values()])
+            self._write(parts, write, strict)
+        else:
+            for member in sorted([self.digest(member, strict) for member in list(value)]):
+                write(member.encode())
+
     def _of_object(self, value: Any, strict: bool) -> str | None:
         """Return None if it is live."""
-        if id(value) not in self._known:
+        strict = strict if isinstance(value, _CONTAINERS) else not _is_open(value)
+        if (key := (id(value), strict)) not in self._known:
+            digest = hashlib.sha256()
             try:
-                if (parts := _parts(value)) is not None:
-                    digest = self.digest(parts, strict=False)
+                if type(value) in _BUILT_IN:
+                    self._write_members(value, digest.update, strict)
+                elif (parts := _parts(value)) is not None:
+                    self._write(parts, digest.update, strict=False)
                 else:
-                    strict = strict if isinstance(value, _CONTAINERS) else not _is_open(value)
-                    digest = self.digest(_reduced(value), strict)
-                self._known[id(value)] = value, digest
+                    self._write(_reduced(value), digest.update, strict)
+                self._known[key] = value, digest.hexdigest()
             except _Live:
-                self._known[id(value)] = value, None
-        return self._known[id(value)][1]
+                self._known[key] = value, None
+        return self._known[key][1]
 
 
 def _by_column(items: Any) -> Iterator[Any]:
@@ -175,7 +196,8 @@ def _parts(value: Any) -> Any:
         case types.AsyncGeneratorType():
             return _frame_parts(value.ag_frame)
         case types.ModuleType():
-            return [value.__name__]
+            public = [item for item in list(vars(value).items()) if not item[0].startswith("_")]
+            return [value.__name__, *(public if is_users_module(value) else ())]
         case type():
             return _class_parts(value)
         case types.MethodType():
@@ -190,8 +212,11 @@ def _parts(value: Any) -> Any:
             return [value.func, value.args, value.keywords]
         case types.MappingProxyType():
             return [dict(value)]
-        case os.PathLike():
-            return [os.fspath(value), _file_stamp(value)]
+        case os.PathLike():  # settings may name a cache, which must not go stale by being written
+            stamp = _file_stamp(value)
+            return [os.fspath(value), None if stamp is None or _is_cache(value) else stamp]
+        case _ if value is os.environ:  # some of it differs on each run
+            return []
         case io.IOBase() if "r" in str(getattr(value, "mode", "")):
             return [_file_stamp(getattr(value, "name", ""))]
         case Op():
@@ -210,7 +235,8 @@ def _function_parts(fn: types.FunctionType) -> list[Any]:
     captured = [fn.__defaults__, fn.__kwdefaults__, *cell_values(fn)]
     if home.startswith("aiorun."):  # a new release must not make caches stale
         return [fn.__name__, captured]
-    return [code, captured, _reached(code, fn.__globals__, captured)]
+    attributes = {} if _is_installed(home) else vars(fn)
+    return [code, attributes, _reached(code, fn.__globals__, captured)]
 
 
 def _frame_parts(frame: types.FrameType | None) -> list[Any]:
@@ -218,22 +244,26 @@ def _frame_parts(frame: types.FrameType | None) -> list[Any]:
         return []
     local = dict(frame.f_locals)
     reached = _reached(frame.f_code, frame.f_globals, list(local.values()))
-    return [frame.f_code, frame.f_lasti, local, reached]
+    return [frame.f_code, frame.f_lasti, list(local), reached]
 
 
 def _reached(code: types.CodeType, scope: dict[str, Any], captured: list[Any]) -> list[Any]:
-    """Return the globals that the user's `code` names, and what it may read from their modules."""
+    """Return `captured`, and what the user's `code` names: globals, imports and their contents."""
     if _is_installed(scope.get("__name__")):
-        return []
-    found = [scope.get(name) for name in sorted(loaded_names(code, "LOAD_GLOBAL"))]
-    imported = map(sys.modules.get, sorted(loaded_names(code, "IMPORT_NAME")))
-    modules = list(filter(is_users_module, [*found, *captured, *imported]))
+        return captured
+    found = captured + [scope.get(name) for name in sorted(loaded_names(code, "LOAD_GLOBAL"))]
+    imports = sorted(imported_names(code, scope.get("__package__")))
+    found += filter(None, [source_of(name) for name in imports if name not in sys.modules])
+    found += filter(is_users_module, map(sys.modules.get, imports))
+    modules = list(filter(is_users_module, found))
     reads = ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
     names = sorted({name for opname in reads for name in loaded_names(code, opname)})
     for module in modules:
         found += (values := list(map(vars(module).get, names)))
         modules += [value for value in values if is_users_module(value) and value not in modules]
-    return found
+    # A module that it reads nothing from is being passed on, and so counts whole.
+    read = {id(module) for module in modules if not vars(module).keys().isdisjoint(names)}
+    return [value.__name__ if id(value) in read else value for value in found]
 
 
 def _class_parts(cls: type) -> list[Any]:
@@ -243,7 +273,7 @@ def _class_parts(cls: type) -> list[Any]:
     members = [
         (name, member)
         for name, member in list(vars(cls).items())
-        if callable(member) or not name.startswith("__")
+        if callable(member) or not name.startswith("__") or name == "__pydantic_fields__"
     ]
     return [cls.__name__, cls.__bases__, members]
 
@@ -277,6 +307,12 @@ def _reduced(value: Any) -> list[Any]:
 def _tensor_bytes(tensor: Any) -> bytes:
     plain = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()
     return codec.encode(plain.cpu(), max_bytes=sys.maxsize)
+
+
+def _is_cache(path: os.PathLike[Any]) -> bool:
+    with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
+        return file.read(len(CACHE_MAGIC)) == CACHE_MAGIC
+    return False
 
 
 def _file_stamp(path: Any) -> tuple[int, int] | None:

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import importlib
 import operator
 import os
 import re
@@ -155,6 +156,24 @@ def through(fn):
     return Dataset.range(2).map(fn)
 
 
+def with_attribute(table):
+    def look_up(x):
+        return look_up.table[x]
+
+    look_up.table = table
+    return look_up
+
+
+def with_pydantic_default(table):
+    model = pytest.importorskip("pydantic").create_model("Settings", last=(int, table[1]))
+    return lambda _: model().last
+
+
+def with_masked_array(table):
+    array = np.ma.array(table, mask=[False, True])
+    return lambda x: int(array.data[x])
+
+
 # Each makes a pipeline that depends on the second item of `table`.
 READERS = {
     "closure": lambda table: through(lambda x: table[x]),
@@ -167,6 +186,10 @@ READERS = {
     "beside a lock": lambda table: through(
         lambda x, held=types.SimpleNamespace(lock=threading.Lock(), table=table): held.table[x]  # noqa: B008
     ),
+    "attribute": lambda table: through(with_attribute(table)),
+    "pydantic default": lambda table: through(with_pydantic_default(table)),
+    "masked array": lambda table: through(with_masked_array(table)),
+    "long list": lambda table: through([*table * 200, threading.Lock()].__getitem__),
     "op": lambda table: through(op(retries=1)(lambda x: table[x])),
     "setup": lambda table: through(op(setup=lambda: table)(lambda held, x: held[x])),
     "function": lambda table: through(function(lambda x: table[x])),
@@ -193,6 +216,57 @@ def test_it_goes_stale_with_a_global_that_a_called_function_reads(path, monkeypa
     assert list(dataset) == [0, 1]
     monkeypatch.setitem(SETTINGS, "scale", 2)
     assert list(dataset) == [0, 2]
+
+
+@pytest.mark.parametrize("loaded", [False, True])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "import shop.rates; return shop.rates.RATE",
+        "from shop.rates import RATE; return RATE",
+        "from .rates import RATE; return RATE",
+        "from . import rates; return rates.RATE",
+        "from . import rates; return rate_of(rates)",
+    ],
+)
+def test_it_goes_stale_with_a_module_that_a_function_imports(tmp_path, monkeypatch, body, loaded):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    (package := tmp_path / "shop").mkdir()
+    (package / "__init__.py").write_text(f"rate_of = lambda m: m.RATE\ndef price(_): {body}")
+    files = []
+    for rate in 1, 1, 2:
+        (package / "rates.py").write_text(f"RATE = {rate}")
+        try:
+            importlib.import_module("shop.rates" if loaded else "shop")
+            dataset = through(sys.modules["shop"].price).cache(tmp_path / "prices", key="a")
+            assert list(dataset) == [rate, rate]
+        finally:
+            del sys.modules["shop"]
+            sys.modules.pop("shop.rates", None)
+        files.append((tmp_path / "prices").stat().st_ino)
+    assert files[0] == files[1]
+
+
+def test_settings_that_name_the_caches_do_not_make_them_stale(tmp_path, monkeypatch):
+    paths, files = [tmp_path / "train", tmp_path / "test"], []
+    settings = types.SimpleNamespace(scale=2, paths=paths, environment=os.environ)
+    for run in "12":
+        monkeypatch.setenv("RUN", run)
+        for path in paths:
+            assert list(through(lambda x: x * settings.scale).cache(path, key="a")) == [0, 2]
+        files.append([path.stat().st_ino for path in paths])
+    assert files[0] == files[1]
+
+
+def test_it_goes_stale_with_one_of_many_paths(tmp_path, path):
+    names = [tmp_path / f"{i}.txt" for i in range(20)]
+    for name in names:
+        name.write_text("a")
+    dataset = Dataset.from_iterable(names).map(lambda name: name.read_text()).cache(path, key="a")
+    assert list(dataset)[-1] == "a"
+    names[-1].write_text("bb")
+    assert list(dataset)[-1] == "bb"
 
 
 def test_it_goes_stale_with_a_models_weights(path):
