@@ -202,6 +202,8 @@ def _parts(value: Any) -> Any:
             return _class_parts(value)
         case types.MethodType():
             return [value.__func__, value.__self__]
+        case types.BuiltinMethodType() | types.MethodWrapperType():
+            return [value.__qualname__, value.__self__]
         case staticmethod() | classmethod():
             return [value.__func__]
         case property():
