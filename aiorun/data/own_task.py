@@ -79,7 +79,12 @@ class OwnTask:
     def _is_idle(self) -> bool:
         return not self._jobs or self.task.done()
 
-    def _stop(self, _: object) -> None:
+    def _stop(self, task: asyncio.Task[None]) -> None:
+        if task.cancelled():
+            try:
+                task.result()
+            except asyncio.CancelledError as error:
+                error.__traceback__ = None  # its frames would keep the pass alive, in a cycle
         self._serving = False
         self._jobs.clear()
         self._idle.notify()

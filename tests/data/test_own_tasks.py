@@ -2,8 +2,10 @@
 
 import asyncio
 import contextvars
+import gc
 import itertools
 import threading
+import weakref
 
 import anyio
 import pytest
@@ -133,6 +135,29 @@ async def test_a_pass_leaves_no_task_once_it_has_ended_even_if_it_is_not_closed(
     it = Dataset.from_generator(three).map(same).iterator()
     assert await read(it) == [0, 1, 2]
     assert asyncio.all_tasks() == {asyncio.current_task()}
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda dataset: dataset.map(same),
+        lambda dataset: dataset.map(same, concurrency=2),
+    ],
+)
+async def test_a_closed_pass_lets_go_of_its_source_with_no_garbage_collection(step):
+    class Source:
+        def __aiter__(self):
+            return count()
+
+    alive = weakref.ref(source := Source())
+    gc.disable()  # a server collects seldom
+    try:
+        async with step(Dataset.from_iterable(source)).iterator() as it:
+            assert await read(it, 2) == [0, 1]
+        del source, it
+        await until(lambda: alive() is None)
+    finally:
+        gc.enable()
 
 
 async def test_a_pass_goes_on_after_its_idle_task_is_cancelled():

@@ -325,6 +325,10 @@ class SourcePrefetchStage(PrefetchStage):
         self._storing = threading.Lock()
         source.hurry = self.is_wanted
 
+    async def _release(self) -> None:
+        await super()._release()
+        self._source.hurry = None  # a cycle would keep the source's data until a collection
+
     async def _pull(self, limit: int) -> Chunk | None:
         return await self._source.pull(limit, min(limit, self._run_length))
 
