@@ -331,9 +331,9 @@ async def test_async_for_copies_no_state_since_nobody_can_save_it():
 
 
 async def test_an_iterator_that_cannot_be_saved_is_still_a_source():
-    async with Dataset.from_iterable(iter(range(5))).iterator() as inner:
-        async with Dataset.from_iterable(inner).batch(2).map(sum).iterator() as outer:
-            assert await anext(outer) == 1
-            with pytest.raises(FailedPreconditionError, match="cannot be replayed"):
-                await outer.save()
-            assert [x async for x in outer] == [5, 4]
+    inner = Dataset.from_iterable(iter(range(5))).iterator()
+    async with inner, Dataset.from_iterable(inner).batch(2).map(sum).iterator() as outer:
+        assert await anext(outer) == 1
+        with pytest.raises(FailedPreconditionError, match="cannot be replayed"):
+            await outer.save()
+        assert [x async for x in outer] == [5, 4]
