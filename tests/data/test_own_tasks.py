@@ -12,7 +12,7 @@ import pytest
 
 from aiorun import Dataset
 from tests.data.helpers import read
-from tests.waiting import until
+from tests.waiting import needs_gil, until
 
 
 async def count():
@@ -137,6 +137,7 @@ async def test_a_pass_leaves_no_task_once_it_has_ended_even_if_it_is_not_closed(
     assert asyncio.all_tasks() == {asyncio.current_task()}
 
 
+@needs_gil  # without it, an object is freed only when the thread that made it next wakes
 @pytest.mark.parametrize(
     "step",
     [
