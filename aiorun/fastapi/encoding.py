@@ -16,6 +16,7 @@ from aiorun.data.stages.base import Node, Stage
 from aiorun.graph.purity import all_plain
 
 _BYTES_TO_ENCODE_ON_THE_LOOP = 1 << 13
+_ELEMENTS_TO_ENCODE_ON_THE_LOOP = 256
 
 
 def _plain(value: Any) -> Any:
@@ -118,8 +119,10 @@ class EncodeStage(Stage):
             return self.end()
         if chunk.failed:
             return self.emit(chunk)
+        few = len(chunk.items) <= _ELEMENTS_TO_ENCODE_ON_THE_LOOP
+        small = few and size_of(chunk.items) <= _BYTES_TO_ENCODE_ON_THE_LOOP
         # Encoding other objects may run the user's code, or wait for a GPU.
-        if size_of(chunk.items) > _BYTES_TO_ENCODE_ON_THE_LOOP or not all_plain(chunk.items):
+        if not (small and all_plain(chunk.items)):
             await move_to(THREAD)
         pieces: list[bytes] = []
         try:
