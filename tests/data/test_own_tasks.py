@@ -143,6 +143,7 @@ async def test_a_pass_leaves_no_task_once_it_has_ended_even_if_it_is_not_closed(
     [
         lambda dataset: dataset.map(same),
         lambda dataset: dataset.map(same, concurrency=2),
+        lambda dataset: dataset.flat_map(lambda _: count()),
     ],
 )
 async def test_a_closed_pass_lets_go_of_its_source_with_no_garbage_collection(step):

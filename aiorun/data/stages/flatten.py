@@ -238,10 +238,11 @@ class FlatMapStage(UnbatchStage):
             inner = reseeded(inner, saved["seeds"])
         seeds, source = unseeded_values(inner), self.node.input.input
         element = run.keeper(source)(element)
+        can_reread = self._can_reread  # through `self`, it would make a cycle that keeps the pass
 
         def outer(state: State) -> State:
             own = {"inner": state, "seeds": seeds}
-            if before is not None and self._can_reread and run.can_replay(source):
+            if before is not None and can_reread and run.can_replay(source):
                 return {**before(), depth: own}
             return {**after(), depth: {**own, "element": element}}
 
