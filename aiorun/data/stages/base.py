@@ -254,6 +254,7 @@ class Stage:
             if self.ended:
                 if not self.context.draining:  # a drained pipeline can be resumed
                     self._mark_end()
+                self.meter.pulled_until = time.perf_counter()  # the last chunk has been used now
                 return False
             meter = self.meter
             meter.pulling_since = start = time.perf_counter()
