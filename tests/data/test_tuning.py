@@ -269,12 +269,12 @@ async def test_iterators_share_the_memory_budget_equally_and_give_it_back():
 
 async def test_memory_is_flat_over_ten_million_elements():
     blocks = []
-    async with Dataset.range(10**7).map(abs).batch(1000).iterator() as it:
+    async with Dataset.range(10**7).map(abs).batch(250).iterator() as it:
         async for batch in it:
             if batch[0] % 10**6 == 500_000:
                 blocks.append(sys.getallocatedblocks())
-    # A leak of one object for each batch, let alone each element, would be 9,000 blocks.
-    assert len(blocks) == 10 and min(blocks[-3:]) - max(blocks[:3]) < 3000
+    # A chunk in flight is 4,096 blocks. A leak of one object for each batch would be 20,000.
+    assert len(blocks) == 10 and min(blocks[-3:]) - max(blocks[:3]) < 10_000
 
 
 async def test_memory_is_flat_when_each_element_has_a_call_of_its_own():
