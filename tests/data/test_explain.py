@@ -210,7 +210,7 @@ async def test_stats_name_the_stage_that_a_waiting_consumer_waits_for(build, nam
 
 
 async def wait(x):
-    return await asyncio.sleep(0.002, x)
+    return await asyncio.sleep(0.03, x)  # long enough to leave a slow loop mostly idle
 
 
 async def compute(x):
@@ -234,8 +234,11 @@ async def refuse_once(refused):
 )
 async def test_stats_name_what_limits_a_coroutine(dataset, cure):
     async with dataset.iterator() as it:
-        while cure not in it.stats().advice:
-            await read(it, 20)
+        for _ in range(200):
+            await read(it, 6)
+            if cure in (advice := it.stats().advice):
+                break
+    assert cure in advice
 
 
 async def test_stats_count_an_ops_retries():
