@@ -55,3 +55,13 @@ def check_cancelled() -> None:
     token = current_token.get()
     if token is not None and token.cancelled:
         raise asyncio.CancelledError
+
+
+async def outcome_of(work: asyncio.Future[T]) -> T:
+    """Await `work` that others need too, so a cancelled caller leaves it running.
+
+    `asyncio.shield` will not do: from Python 3.14, it logs an error that comes afterwards.
+    """
+    if not work.done():
+        await asyncio.wait([work])
+    return work.result()

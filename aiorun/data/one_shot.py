@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from aiorun.cancellation import outcome_of
 from aiorun.data.home import Home
 from aiorun.data.stages.base import check_own
 from aiorun.errors import FailedPreconditionError, contain
@@ -70,4 +71,4 @@ class OneShot:
     async def wait(self) -> None:
         """Return once the factory is not running."""
         if self._home is not None:
-            await asyncio.shield(asyncio.wrap_future(self._outcome))
+            await outcome_of(asyncio.wrap_future(self._outcome))

@@ -7,6 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from aiorun import tracing
+from aiorun.cancellation import outcome_of
 from aiorun.config import AUTO, POOLS
 from aiorun.data.elements import size_of
 from aiorun.data.kernel import LEAST_TO_VECTORIZE, Errors, Kernel, Outcome
@@ -205,10 +206,7 @@ class Runner:
     async def _shipped(self) -> "Shipped":
         if self._shipping is None:
             self._shipping = self._run.scope.spawn(self._runtime.run_blocking, self._ship)
-        shipping = self._shipping
-        if not shipping.done():
-            await asyncio.wait([shipping])  # which, if cancelled, leaves it running for the others
-        return shipping.result()
+        return await outcome_of(self._shipping)
 
     def _ship(self) -> "Shipped":
         from aiorun.workers.processes import ship

@@ -14,6 +14,7 @@ import dask
 import distributed
 from dask.utils import parse_timedelta
 
+from aiorun.cancellation import outcome_of
 from aiorun.errors import WorkerCrashedError, fatal
 from aiorun.workers.by_value import ValuePacker
 from aiorun.workers.cluster import Call
@@ -141,7 +142,7 @@ class Link:
             future = await self._hand_in(order)
             # Dask fetches results in shared batches, which one caller must not cancel.
             reply: asyncio.Future[bytes] = _detached(future)
-            return await _outcome_of(reply)
+            return await outcome_of(reply)
         except distributed.KilledWorker as error:
             problem = f"{error.allowed_failures + 1} Dask workers died while they had {call.name}"
             if await self._ask("cancel", key=key):
@@ -203,7 +204,7 @@ class Link:
 
         if shipped not in self._stored:
             self._stored[shipped] = _detached(send())
-        return await _outcome_of(self._stored[shipped])
+        return await outcome_of(self._stored[shipped])
 
     async def _upload(self, key: str, data: bytes) -> None:
         framed = distributed.protocol.to_serialize(data)
@@ -240,13 +241,6 @@ def _detached(work: Awaitable[T]) -> asyncio.Future[T]:
     task = asyncio.ensure_future(work)
     task.add_done_callback(lambda done: done.cancelled() or done.exception())
     return task
-
-
-async def _outcome_of(work: asyncio.Future[T]) -> T:
-    """Await `work`, but never cancel it. `asyncio.shield` would log an error that came later."""
-    if not work.done():
-        await asyncio.wait([work])
-    return work.result()
 
 
 def _pack(call: Call, limit: int) -> tuple[Shipped, bytes]:
