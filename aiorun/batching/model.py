@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set, Sized
@@ -12,6 +11,7 @@ import numpy as np
 
 from aiorun.cancellation import check_cancelled
 from aiorun.config import Effect
+from aiorun.data.columns import is_tensor
 from aiorun.errors import InvalidArgumentError, name_of
 from aiorun.functions.op import Op
 from aiorun.graph.purity import all_immutable, all_plain, prove
@@ -94,9 +94,8 @@ class Model:
 def _is_view(result: Any) -> bool:
     if isinstance(result, np.ndarray | np.void):
         return result.base is not None
-    torch = sys.modules.get("torch")
     # Any tensor may be one: in inference mode, a view does not know its base.
-    return torch is not None and isinstance(result, torch.Tensor) and not result.is_sparse
+    return is_tensor(result) and not result.is_sparse
 
 
 def _views_in(results: Iterable[Any]) -> Iterator[Any]:

@@ -60,6 +60,11 @@ def is_tensor(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def is_model(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.nn.Module)
+
+
 def is_column(value: Any) -> bool:
     """Whether `value` is a plain array, or a tensor that is just as plain."""
     if type(value) is np.ndarray:

@@ -24,7 +24,7 @@ import numpy as np
 from aiorun.cancellation import check_cancelled
 from aiorun.data import codec
 from aiorun.data.checkpoint import identity
-from aiorun.data.columns import Columns, is_tensor, transposed
+from aiorun.data.columns import Columns, is_model, is_tensor, transposed
 from aiorun.data.elements import fitting
 from aiorun.data.local_imports import imported_names, source_of
 from aiorun.data.pipeline import Pipeline
@@ -286,8 +286,7 @@ def _is_installed(module_name: Any) -> bool:
 
 def _is_open(value: Any) -> bool:
     """Whether its other attributes count even if one is live."""
-    is_model = (torch := sys.modules.get("torch")) and isinstance(value, torch.nn.Module)
-    return bool(is_model) or not _is_installed(type(value).__module__)
+    return is_model(value) or not _is_installed(type(value).__module__)
 
 
 def _reduced(value: Any) -> list[Any]:

@@ -2,7 +2,6 @@
 
 import copy
 import math
-import sys
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -12,7 +11,7 @@ from typing import Any, ClassVar, TypeGuard
 
 from aiorun import tracing
 from aiorun.data.chunk import MAX_CHUNK, Chunk, Failure, Position, State, failed
-from aiorun.data.columns import Columns
+from aiorun.data.columns import Columns, is_model
 from aiorun.data.places import ANYWHERE, move_to
 from aiorun.data.places import check_own as check_own
 from aiorun.data.randomness import Seed
@@ -364,9 +363,7 @@ def if_stateful(candidate: Any) -> Any:
     follows = hasattr(candidate, "state_dict") and hasattr(candidate, "load_state_dict")
     if not follows or isinstance(candidate, type) or getattr(candidate, "_refuses_to_save", False):
         return None
-    # A model's weights are not a position in the data.
-    is_model = (torch := sys.modules.get("torch")) and isinstance(candidate, torch.nn.Module)
-    return None if is_model else candidate
+    return None if is_model(candidate) else candidate  # weights are not a position in the data
 
 
 def load_object(target: Any, saved: Any) -> None:
