@@ -7,7 +7,7 @@ import struct
 import time
 from typing import Final
 
-from aiorun.workers.parcels import MAX_FILES, MAX_INLINE, Parcel
+from aiorun.workers.parcels import MAX_FILES, MAX_INLINE, Parcel, Socket
 from aiorun.workers.shared_memory import File, attach
 
 # A message is a kind, two numbers and a parcel.
@@ -32,8 +32,8 @@ _DONT_WAIT = int(socket.MSG_DONTWAIT)
 _TRUNCATED = int(socket.MSG_CTRUNC)
 
 
-class Channel(socket.socket):
-    """One end of a datagram socket pair, which closes with its last reference.
+class Channel(Socket):
+    """One end of a datagram socket pair.
 
     A datagram goes whole to one reader or not at all. So any number of processes can share an end
     without a lock, and one that is killed cannot leave half a message behind.
@@ -44,9 +44,6 @@ class Channel(socket.socket):
         self.setblocking(True)  # whatever socket.setdefaulttimeout says
         self._header = memoryview(bytearray(HEADER.size))
         self._body = memoryview(bytearray(MAX_INLINE))
-
-    def __del__(self) -> None:
-        self.close()
 
     @classmethod
     def pair(cls) -> tuple["Channel", "Channel"]:

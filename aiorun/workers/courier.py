@@ -104,6 +104,7 @@ class Courier:
             raise
         finally:
             line.callers -= 1
+            del waiter, call  # an error holds this frame, which must hold neither it nor a socket
         for event in events:
             tracing.publish(event)
         if kind == channels.RETURNED:
@@ -111,7 +112,7 @@ class Courier:
         try:
             raise contain(value)
         finally:
-            del value, reply, waiter, call  # the error holds this frame, which must not hold it
+            del value, reply
 
     async def _do(self, work: Callable[..., T], *args: Any) -> T:
         """Do `work` here if it proves small, and otherwise on a thread."""

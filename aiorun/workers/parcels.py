@@ -33,6 +33,16 @@ lent_classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictiona
 borrowed_classes: weakref.WeakKeyDictionary[type, int] = weakref.WeakKeyDictionary()
 
 
+class Socket(socket.socket):
+    """A socket that closes with its last reference.
+
+    Its owner's finalizer cannot do that: in a cycle the socket's own may run first, and warn.
+    """
+
+    def __del__(self) -> None:
+        self.close()
+
+
 class Stream:
     """Large buffers on their way through a socket, straight from the arrays that own them.
 
@@ -42,14 +52,11 @@ class Stream:
 
     def __init__(self, views: list[memoryview]) -> None:
         self._views = views
-        self._entry, end = socket.socketpair()
+        entry, end = socket.socketpair()
+        self._entry = Socket(fileno=entry.detach())
         self._entry.setblocking(True)
         end.setblocking(True)
         self._end = [File(end.detach())]
-
-    def __del__(self) -> None:
-        if hasattr(self, "_entry"):
-            self._entry.close()
 
     def take_end(self) -> File:
         """Hand over the reader's end. While the writer holds it too, pouring could never fail."""

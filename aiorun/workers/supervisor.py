@@ -228,6 +228,8 @@ class Supervisor:
                     continue
             self._handle(*self._events.take())
         role.evictors.remove(self._evict)
+        with self._lock:
+            self._posted.clear()  # `close` has failed them, and their errors may outlive the pool
 
     def _handle(self, kind: int, index: int, number: int, _: Parcel | None) -> None:
         self._spent.clear()

@@ -7,7 +7,9 @@ import signal
 import sys
 import threading
 import time
+import warnings
 import weakref
+from socket import SOCK_STREAM
 
 import anyio
 import numpy as np
@@ -16,6 +18,7 @@ import pytest
 import uvloop
 
 import aiorun
+from aiorun.workers.parcels import Stream
 from aiorun.workers.processes import ProcessPool, ship
 
 pytestmark = pytest.mark.usefixtures("shared_runtime")
@@ -217,6 +220,46 @@ async def test_a_crash_fails_only_its_own_call(pool):
     assert crash.exit_code == 7 and "exited with code 7" in str(crash)
     assert results == [0, 1, 2, 3, 5, 6, 7, 8, 9]
     assert await pool.run(shipped, 11) == 11
+
+
+@pytest.mark.parametrize("fate", ["raised", "crashed", "cancelled", "closed"])
+async def test_errors_that_are_kept_hold_no_sockets(flags, fate):
+    def fail(_):
+        hold(flags, 0)
+        os._exit(1) if fate == "crashed" else 1 / 0
+
+    def streams():
+        return {c.fd for c in psutil.Process().net_connections("unix") if c.type == SOCK_STREAM}
+
+    async def error_of_a_large_call():
+        try:
+            await pool.run(ship(fail), np.ones(1 << 18))
+        except BaseException as error:
+            return error
+
+    pool, before = ProcessPool(1, grace=0.01), streams()
+    callers = [asyncio.create_task(error_of_a_large_call()) for _ in range(2)]
+    await until(lambda: flags[0] and len(streams() - before) >= 2)
+    if fate == "closed":
+        pool.close()
+    for caller in callers if fate == "cancelled" else ():
+        caller.cancel()
+    flags[-1] = 1
+    errors = await asyncio.gather(*callers)
+    await until(lambda: streams() <= before)
+    assert all(errors)
+    pool.close()
+
+
+def test_a_stream_in_a_cycle_closes_quietly_whatever_is_finalized_first():
+    cycle = Stream.__new__(Stream)
+    gc.collect(0)  # now it is older than its socket, which the collector will come to first
+    cycle.__init__([])
+    cycle.itself = cycle
+    del cycle
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        gc.collect()
+    assert not caught
 
 
 async def test_a_death_by_signal_is_named_and_shared_data_outlives_it(pool, flags):
