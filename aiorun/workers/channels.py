@@ -21,9 +21,11 @@ SHIPMENT, FORGET = range(2, 4)
 READY, WANT, ENDED, WAKE = range(4, 8)
 # To the caller, with the worker's number and the call's.
 STARTED, RETURNED, RAISED = range(8, 11)
+# To the caller, from the supervisor: the worker died before the call began, so send it again.
+RESEND = 11
 
-# What a worker is doing with the call that it took last.
-WAITING, LOADING, SETTING_UP, RUNNING = range(4)
+# What a worker is doing with the call that it took last. It unpacks arguments and loads functions.
+WAITING, UNPACKING, LOADING, SETTING_UP, RUNNING = range(5)
 
 EMPTY: Final = Parcel(b"", [])
 _CONTROL_SPACE = socket.CMSG_SPACE(4 * MAX_FILES)

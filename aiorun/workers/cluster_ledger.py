@@ -33,7 +33,7 @@ class Ledger(SchedulerPlugin):  # type: ignore[misc]
         self._scheduler = scheduler
         self._accounts: defaultdict[str, _Account] = defaultdict(_Account)
         self._cancelled: set[str] = set()
-        for handler in (self.store, self.fetch, self.begin, self.cancel, self.poll):
+        for handler in (self.store, self.fetch, self.begin, self.announce, self.cancel, self.poll):
             scheduler.handlers[f"aiorun_{handler.__name__}"] = handler
 
     def store(self, client: str, key: str, data: Any) -> None:
@@ -45,15 +45,16 @@ class Ledger(SchedulerPlugin):  # type: ignore[misc]
         account.holders[key].add(worker)
         return {"data": data}
 
-    def begin(self, client: str, key: str, worker: str, pure: bool, announce: bool) -> bool:
+    def begin(self, key: str, worker: str, pure: bool) -> bool:
         """Return whether `worker` may run this call now."""
         task = self._scheduler.tasks.get(key)
         if task is None or key in self._cancelled or (self._started_on(key) and not pure):
             return False
         task.metadata = {**(task.metadata or {}), _STARTED_ON: worker}
-        if announce:
-            self._scheduler.client_send(client, {"op": "aiorun-started", "key": key})
         return True
+
+    def announce(self, client: str, key: str, worker: str) -> None:
+        self._scheduler.client_send(client, {"op": "aiorun-started", "key": key})
 
     def cancel(self, key: str) -> bool:
         """Keep a call from starting, or tell it to stop. Return whether it has started."""

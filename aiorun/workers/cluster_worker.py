@@ -14,7 +14,7 @@ import numpy as np
 from distributed import Reschedule, Status, get_worker
 
 from aiorun.cancellation import CancelToken
-from aiorun.errors import FailedPreconditionError, InvalidArgumentError, fatal
+from aiorun.errors import FailedPreconditionError, InvalidArgumentError, contain, fatal
 from aiorun.workers import role
 from aiorun.workers.by_value import restore_classes
 from aiorun.workers.parcels import Packer, Parcel, unpack
@@ -116,14 +116,18 @@ def _call(worker: Any, order: Order, token: CancelToken) -> bytes:
         role.residents.set(_residents.setdefault(order.client, {}))
         fn, classes = _load(worker, order, order.function)
         prepared = _load(worker, order, order.setup) if order.setup else ()
-    except Exception as error:
-        fatal(error)
-        raise
-    errors, args = inflate(order.request or _fetch(worker, order, order.key))
-    restore_classes(classes)
-    terms = {"pure": order.pure, "announce": order.announce}
-    if not _ask(worker, "begin", client=order.client, key=order.key, **terms):
+    except BaseException as error:  # an import may call `sys.exit`
+        raise fatal(contain(error))  # noqa: B904
+    request = order.request or _fetch(worker, order, order.key)
+    if not _ask(worker, "begin", key=order.key, pure=order.pure):
         return REFUSED
+    errors, args = inflate(request)  # once it has begun, so that a crash is this call's own
+    del request
+    restore_classes(classes)
+    if order.announce:
+        _ask(worker, "announce", client=order.client, key=order.key)
+    if token.cancelled:
+        raise asyncio.CancelledError
     with np.errstate(**errors):
         result = token.run(fn, *prepared, *args)
     try:

@@ -86,11 +86,18 @@ class Courier:
                 setup = shipped.setup and shipped.setup.key
                 flags = on_start is not None, bool(tracing.detailed)
                 request = shipped.key, setup, *flags, _directory(), error_settings(), args
-                call = Call(shipped, await self._do(_pack_request, request), waiter.report)
-                self.supervisor.submit(call)
-                if call.request.stream is not None:
-                    self._copy(call.request.stream.pour)
-                kind, reply = await waiter.done
+                while True:  # twice at most, and packed anew since a stream can be read only once
+                    resent = call is not None
+                    call = Call(
+                        shipped, await self._do(_pack_request, request), waiter.report, resent
+                    )
+                    self.supervisor.submit(call)
+                    if call.request.stream is not None:
+                        self._copy(call.request.stream.pour)
+                    kind, reply = await waiter.done
+                    if kind != channels.RESEND:
+                        break
+                    waiter.done = loop.create_future()
                 if isinstance(reply, Parcel):
                     value, events = _unpack(reply)
                 else:
@@ -161,7 +168,7 @@ class _Waiter:
         self._on_end = [] if on_end is None else [on_end]  # popped, by whichever thread is first
 
     def report(self, outcome: Outcome) -> None:
-        if isinstance(outcome, Exception) or outcome[0] != channels.STARTED:
+        if isinstance(outcome, Exception) or outcome[0] in (channels.RETURNED, channels.RAISED):
             self.end()  # from here, since the loop may have closed
         news: Any = outcome
         if not isinstance(outcome, Exception) and outcome[1].files and outcome[1].cost > LOOP_LIMIT:

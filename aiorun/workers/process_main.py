@@ -18,7 +18,7 @@ import numpy as np
 
 from aiorun import tracing
 from aiorun.cancellation import CancelToken
-from aiorun.errors import ResourceExhaustedError, fatal, name_of
+from aiorun.errors import ResourceExhaustedError, contain, fatal, name_of
 from aiorun.workers import channels, role
 from aiorun.workers.by_value import restore_classes
 from aiorun.workers.channels import Board, Channel
@@ -70,7 +70,7 @@ class _Worker:
         kind, number, slot, request = self.calls.take(board.taken[index])
         if kind == channels.STOP:
             return False
-        board.stage[index] = channels.LOADING
+        board.stage[index] = channels.UNPACKING
         try:
             token = _BoardToken(board.cancelled, slot, number)
             result = contextvars.Context().run(self._call, request, number, token)
@@ -97,12 +97,16 @@ class _Worker:
         key, setup, announce, traced, directory, errors, args = unpack(_whole(request), mapped=True)
         if directory is not None:
             os.chdir(directory)
-        fn, classes = self._function(key)
-        if setup is not None:
-            if setup not in self.setups:
-                self.board.stage[self.index] = channels.SETTING_UP  # a crash is no argument's fault
-                self.setups[setup] = self._fetch(setup)[0]()
-            args = self.setups[setup], *args
+        try:  # whatever goes wrong in here, a crash or `sys.exit` too, is no argument's fault
+            self.board.stage[self.index] = channels.LOADING
+            fn, classes = self._function(key)
+            if setup is not None:
+                if setup not in self.setups:
+                    self.board.stage[self.index] = channels.SETTING_UP
+                    self.setups[setup] = self._fetch(setup)[0]()
+                args = self.setups[setup], *args
+        except BaseException as error:
+            raise fatal(contain(error))  # noqa: B904
         restore_classes(classes)
         # The stage comes first: either the pool sees it, or this sees the pool's mark.
         self.board.stage[self.index] = channels.RUNNING
@@ -133,11 +137,7 @@ class _Worker:
 
     def _fetch(self, key: int) -> Any:
         self.events.post(channels.WANT, self.index, key)
-        try:
-            return unpack(_whole(self.shipments.get()), mapped=True)[1:]
-        except Exception as error:
-            fatal(error)
-            raise
+        return unpack(_whole(self.shipments.get()), mapped=True)[1:]
 
     def _listen(self) -> None:
         """Take what is sent to this worker alone, even while it waits for a call or runs one."""

@@ -33,12 +33,15 @@ _EVERY_CALL = -1
 class Call:
     """A request on its way. `report` hears that it STARTED, if it asked to, and how it ended."""
 
-    __slots__ = ("cancelled", "number", "report", "request", "shipped", "slot", "worker")
+    __slots__ = ("cancelled", "number", "report", "request", "resent", "shipped", "slot", "worker")
 
-    def __init__(self, shipped: Shipped, request: Parcel, report: Callable[[Outcome], None]):
+    def __init__(
+        self, shipped: Shipped, request: Parcel, report: Callable[[Outcome], None], resent: bool
+    ) -> None:
         self.shipped = shipped
         self.request = request
         self.report = report
+        self.resent = resent
         self.number = 0
         self.slot: int | None = None
         self.worker: Child | None = None  # the one that answered
@@ -287,6 +290,10 @@ class Supervisor:
         if call := self._retire(self._board.call_of(worker.index), requeue=untouched):
             if untouched and not call.cancelled:  # the worker was dying when it took the call
                 self._backlog.appendleft(call)
+            elif stage == channels.LOADING and not (call.resent or call.cancelled):
+                call.report((channels.RESEND, channels.EMPTY))  # it may have been bad luck
+            elif stage == channels.LOADING:
+                call.report(fatal(_crash_during(call, exit_code, " while it loaded that function")))
             elif stage == channels.SETTING_UP:
                 call.report(fatal(_crash_during(call, exit_code, " during its setup")))
             else:

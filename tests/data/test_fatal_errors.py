@@ -1,9 +1,12 @@
 """An error that is not an element's own ends the pass, whatever would skip it."""
 
 import os
+import signal
 import sqlite3
+import sys
 from contextlib import closing
 
+import numpy as np
 import pytest
 
 import aiorun
@@ -25,8 +28,13 @@ each_way_to_map = pytest.mark.parametrize(
 
 
 class Unloadable:
+    """Loading it makes this call."""
+
+    def __init__(self, fn=__import__, argument="missing_on_the_worker"):
+        self.call = fn, (argument,)
+
     def __reduce__(self):
-        return __import__, ("missing_on_the_worker",)
+        return self.call
 
 
 def skipping(fn, **options):
@@ -47,6 +55,31 @@ async def test_a_function_that_cannot_be_loaded(op_options, map_options):
     captured = Unloadable()
     with pytest.raises(ModuleNotFoundError, match="missing_on_the_worker"):
         await skipping(aiorun.op(lambda n: captured, on="process", **op_options), **map_options)
+
+
+@pytest.mark.parametrize(
+    ("leave", "error", "message"),
+    [
+        (os._exit, aiorun.WorkerCrashedError, "code 9 while it loaded"),
+        (sys.exit, RuntimeError, r"SystemExit\(9\)"),
+    ],
+)
+async def test_a_function_whose_loading_ends_the_worker(leave, error, message):
+    captured = Unloadable(leave, 9)
+    with pytest.raises(error, match=message):
+        await skipping(lambda n: captured, on="process")
+
+
+async def test_one_stray_kill_during_a_load_costs_nothing(tmp_path):
+    def die_once(mark):
+        if not os.path.exists(mark):
+            os.mkdir(mark)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    captured = Unloadable(die_once, str(tmp_path / "died"))
+    large = Dataset.from_iterable([np.ones(1 << 21)])  # the first worker has used up its stream
+    assert await large.map(lambda x: captured or x.sum(), on="process").to_list() == [1 << 21]
+    assert (tmp_path / "died").exists()
 
 
 @each_way_to_map
@@ -76,6 +109,11 @@ async def test_a_pool_that_is_closed_or_missing():
 async def test_an_element_that_cannot_be_sent_is_still_skipped():
     elements = Dataset.from_iterable([1, Unloadable(), (n for n in ()), 4])
     assert await elements.map(str, pure=True, on="process").ignore_errors().to_list() == ["1", "4"]
+
+
+async def test_an_element_whose_loading_kills_the_worker_is_still_skipped():
+    elements = Dataset.from_iterable([1, Unloadable(os._exit, 9), 3])
+    assert await elements.map(str, on="process").ignore_errors().to_list() == ["1", "3"]
 
 
 async def test_a_restore_goes_on_from_the_element_that_met_it():

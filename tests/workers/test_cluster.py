@@ -290,6 +290,28 @@ async def test_a_setup_that_kills_every_worker_is_no_elements_error(runtime, mac
     await until(lambda: not any(map(is_alive, machines.workers)))
 
 
+class Loads:
+    """Loading it calls `fn`."""
+
+    def __init__(self, fn):
+        self.fn = fn
+
+    def __reduce__(self):
+        return self.fn, ()
+
+
+async def test_an_exit_while_the_function_loads_is_no_elements_error(runtime):
+    captured = Loads(sys.exit)
+    with pytest.raises(RuntimeError, match="SystemExit"):
+        await Dataset.range(1).map(lambda n: captured, on="cluster").ignore_errors().to_list()
+
+
+async def test_an_element_whose_loading_kills_a_worker_fails_alone(runtime, machines):
+    elements = Dataset.from_iterable([Loads(die), 2]).map(str, on="cluster").ignore_errors()
+    assert await asyncio.wait_for(elements.to_list(), 20) == ["2"]
+    await until(lambda: sum(map(is_alive, machines.workers)) == 1)
+
+
 async def test_a_silent_scheduler_is_an_error_and_does_not_hold_up_closing(runtime, machines):
     os.kill(machines.scheduler, signal.SIGSTOP)
     try:
