@@ -1,22 +1,27 @@
 """A digest of all that can be seen of a pipeline, to tell whether a cache of it is stale.
 
-When in doubt it differs, which only costs a pass. What it cannot see is left to the cache's key.
+When in doubt it differs, which only costs a pass. What lies outside the process, and the code of
+installed libraries, are left to the cache's key.
 """
 
-import argparse
 import contextlib
 import copyreg
 import functools
+import gc
 import hashlib
 import io
 import logging
 import os
+import re
 import secrets
 import stat
+import struct
 import sys
 import types
-from collections import deque
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterator, MappingView
+from contextvars import ContextVar
+from http.cookiejar import CookieJar
 from typing import Any
 
 import numpy as np
@@ -24,7 +29,7 @@ import numpy as np
 from aiorun.cancellation import check_cancelled
 from aiorun.data import codec
 from aiorun.data.checkpoint import identity
-from aiorun.data.columns import Columns, is_model, is_tensor, transposed
+from aiorun.data.columns import Columns, is_tensor, transposed
 from aiorun.data.elements import fitting
 from aiorun.data.local_imports import imported_names, source_of
 from aiorun.data.pipeline import Pipeline
@@ -44,7 +49,18 @@ CACHE_MAGIC = b"AIORCACHE\n"  # how the file of a cache starts
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range})
 _BUILT_IN = frozenset({list, tuple, dict, set, frozenset})
-_CONTAINERS = (dict, list, tuple, set, deque, types.SimpleNamespace, argparse.Namespace)
+# Packages, modules and classes whose objects only schedule, connect or report. They decide no
+# result, and they change as they are used. Anything that is not listed counts.
+_MACHINERY = re.compile(
+    r"""( _abc | _thread | threading | asyncio.locks | asyncio.unix_events | uvloop
+    | anyio._backends | anyio._core._synchronization | multiprocessing.synchronize
+    | concurrent.futures.(thread|process) | aiorun.(runtime|workers)
+    | socket.socket | ssl.SSLContext | urllib3._collections | aiohttp.connector
+    | httpcore2?.(Async)?ConnectionPool | httpx2?._client.ClientState | botocore.(hooks|loaders)
+    | tqdm | rich.(console|progress) | loguru | prometheus_client | opentelemetry
+    )\b""",
+    re.VERBOSE,
+)
 _STEP = 4096  # items hashed in one go: the loop waits for the GIL meanwhile
 _FEW = 16
 _MANY = 256  # a longer container is hashed once, however many objects hold it
@@ -78,14 +94,10 @@ def _may_change_itself(node: Node) -> bool:
 
 def _digest(value: Any) -> str:
     try:
-        return _Hasher().digest(value, strict=False)
+        return _Hasher().digest(value)
     except Exception as error:  # it is nested too deep, or is changing, or resists a look
-        logger.warning("a cache on disk cannot be checked, so it is made again: %r", error)
+        logger.warning("a cache on disk cannot be checked, so it is made again: %s", error)
         return secrets.token_hex(32)
-
-
-class _Live(Exception):
-    """A lock, a socket or the like: what holds one is a client or a pool, and not data."""
 
 
 class _Hasher:
@@ -93,16 +105,14 @@ class _Hasher:
 
     def __init__(self) -> None:
         self._open: set[int] = set()
-        # By id and strictness. Keeping the object keeps its id in use.
-        self._known: dict[tuple[int, bool], tuple[Any, str | None]] = {}
+        self._known: dict[int, tuple[Any, str]] = {}  # keeping the object keeps its id in use
 
-    def digest(self, value: Any, strict: bool) -> str:
-        """Within a library's object, which is `strict`, anything live makes all of it so."""
+    def digest(self, value: Any) -> str:
         digest = hashlib.sha256()
-        self._write(value, digest.update, strict)
+        self._write(value, digest.update)
         return digest.hexdigest()
 
-    def _write(self, value: Any, write: Callable[[bytes], None], strict: bool) -> None:
+    def _write(self, value: Any, write: Callable[[bytes], None]) -> None:
         kind = type(value)
         write(f"<{kind.__name__} ".encode())
         if kind in _ATOMS:
@@ -110,7 +120,7 @@ class _Hasher:
         elif issubclass(kind, np.ndarray) and not value.dtype.hasobject:
             write(f"{value.dtype.descr} {value.shape}".encode())
             if kind is not np.ndarray:  # it may have a mask, or a unit
-                self._write(getattr(value, "__dict__", None), write, strict=False)
+                self._write(getattr(value, "__dict__", None), write)
             rows = np.atleast_1d(np.asarray(value))
             step = 1 + len(rows) * (1 << 20) // (rows.nbytes + 1)
             for start in range(0, len(rows), step):
@@ -119,24 +129,22 @@ class _Hasher:
         elif id(value) not in self._open:
             self._open.add(id(value))
             try:
-                self._write_parts(value, write, strict)
+                self._write_parts(value, write)
             finally:
                 self._open.remove(id(value))
         write(b">")
 
-    def _write_parts(self, value: Any, write: Callable[[bytes], None], strict: bool) -> None:
+    def _write_parts(self, value: Any, write: Callable[[bytes], None]) -> None:
         if type(value) in _BUILT_IN and len(value) <= _MANY:
-            self._write_members(value, write, strict)
+            self._write_members(value, write)
         elif type(value) is Columns:
-            self._write([value.tree], write, strict)
+            self._write([value.tree], write)
         elif is_tensor(value):
             write(_tensor_bytes(value))
-        elif digest := self._of_object(value, strict):
-            write(digest.encode())
-        elif strict:
-            raise _Live
+        else:
+            write(self._of_object(value).encode())
 
-    def _write_members(self, value: Any, write: Callable[[bytes], None], strict: bool) -> None:
+    def _write_members(self, value: Any, write: Callable[[bytes], None]) -> None:
         kind = type(value)
         if kind is list or kind is tuple:
             for start in range(0, len(value), _STEP):
@@ -148,30 +156,24 @@ class _Hasher:
                     write(ascii([(os.fspath(path), _file_stamp(path)) for path in run]).encode())
                 else:
                     for item in run if len(run) < _FEW else _by_column(run):
-                        self._write(item, write, strict)
+                        self._write(item, write)
         elif kind is dict:
             parts = list(value.items()) if len(value) < _FEW else (list(value), [*value.values()])
-            self._write(parts, write, strict)
+            self._write(parts, write)
         else:
-            for member in sorted([self.digest(member, strict) for member in list(value)]):
+            for member in sorted([self.digest(member) for member in list(value)]):
                 write(member.encode())
 
-    def _of_object(self, value: Any, strict: bool) -> str | None:
-        """Return None if it is live."""
-        strict = strict if isinstance(value, _CONTAINERS) else not _is_open(value)
-        if (key := (id(value), strict)) not in self._known:
+    def _of_object(self, value: Any) -> str:
+        if id(value) not in self._known:
             digest = hashlib.sha256()
-            try:
-                if type(value) in _BUILT_IN:
-                    self._write_members(value, digest.update, strict)
-                elif (parts := _parts(value)) is not None:
-                    self._write(parts, digest.update, strict=False)
-                else:
-                    self._write(_reduced(value), digest.update, strict)
-                self._known[key] = value, digest.hexdigest()
-            except _Live:
-                self._known[key] = value, None
-        return self._known[key][1]
+            if type(value) in _BUILT_IN:
+                self._write_members(value, digest.update)
+            else:
+                parts = _parts(value)
+                self._write(_reduced(value) if parts is None else parts, digest.update)
+            self._known[id(value)] = value, digest.hexdigest()
+        return self._known[id(value)][1]
 
 
 def _by_column(items: Any) -> Iterator[Any]:
@@ -196,8 +198,7 @@ def _parts(value: Any) -> Any:
         case types.AsyncGeneratorType():
             return _frame_parts(value.ag_frame)
         case types.ModuleType():
-            public = [item for item in list(vars(value).items()) if not item[0].startswith("_")]
-            return [value.__name__, *(public if is_users_module(value) else ())]
+            return [value.__name__, *(_public(value) if is_users_module(value) else ())]
         case type():
             return _class_parts(value)
         case types.MethodType():
@@ -214,6 +215,23 @@ def _parts(value: Any) -> Any:
             return [value.func, value.args, value.keywords]
         case types.MappingProxyType():
             return [dict(value)]
+        case MappingView() | CookieJar():  # a jar notes when it was last used
+            return list(value)  # type: ignore[arg-type]
+        case weakref.ref():
+            return [value()]
+        case ContextVar():
+            return [value.name, value.get(None)]
+        case struct.Struct():
+            return [value.format]
+        case np.vectorize():  # its private attributes change with use
+            return _public(value)
+        case np.ufunc() if value.__name__.endswith("(vectorized)"):  # no attribute has its function
+            return [
+                value.nin,
+                value.nout,
+                value.identity,
+                *filter(callable, gc.get_referents(value)),
+            ]
         case os.PathLike():  # settings may name a cache, which must not go stale by being written
             stamp = _file_stamp(value)
             return [os.fspath(value), None if stamp is None or _is_cache(value) else stamp]
@@ -221,6 +239,10 @@ def _parts(value: Any) -> Any:
             return []
         case io.IOBase() if "r" in str(getattr(value, "mode", "")):
             return [_file_stamp(getattr(value, "name", ""))]
+        case io.IOBase() if value.closed or not value.readable():
+            return []
+        case _ if _MACHINERY.match(_full_name(type(value))):
+            return []
         case Op():
             return [value.fn, value.setup]
         case Function() | Setup():
@@ -228,8 +250,13 @@ def _parts(value: Any) -> Any:
         case Pipeline():
             return [identity(value.node), [*map(_contents, _steps(value.node))]]
         case _ if callable(value) and "__wrapped__" in getattr(value, "__dict__", ()):
-            return None if _is_open(value) else [value.__wrapped__]  # as `functools.cache` makes
+            if _is_installed(type(value).__module__):  # as `functools.cache` makes
+                return [value.__wrapped__, *_public(value)]
     return None
+
+
+def _public(value: Any) -> list[tuple[str, Any]]:
+    return [item for item in list(vars(value).items()) if not item[0].startswith("_")]
 
 
 def _function_parts(fn: types.FunctionType) -> list[Any]:
@@ -280,26 +307,36 @@ def _class_parts(cls: type) -> list[Any]:
     return [cls.__name__, cls.__bases__, members]
 
 
+def _full_name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
 def _is_installed(module_name: Any) -> bool:
     return (module := sys.modules.get(module_name)) is not None and not is_users_module(module)
 
 
-def _is_open(value: Any) -> bool:
-    """Whether its other attributes count even if one is live."""
-    return is_model(value) or not _is_installed(type(value).__module__)
+def _holds_only_attributes(kind: type) -> bool:
+    """Whether its objects have no room for anything else, such as a pointer for native code."""
+    members = [vars(cls).values() for cls in kind.__mro__ if "__slots__" in vars(cls)]
+    slots = sum(type(each) is types.MemberDescriptorType for some in members for each in some)
+    pointers = slots + (kind.__dictoffset__ > 0) + (kind.__weakrefoffset__ > 0)
+    return kind.__basicsize__ <= object.__basicsize__ + pointers * struct.calcsize("P")
 
 
 def _reduced(value: Any) -> list[Any]:
-    """Return what pickle would store."""
+    """Return what pickle would store, or failing that its attributes."""
     reduce: Any = copyreg.dispatch_table.get(type(value))
     try:
         parts = reduce(value) if reduce else value.__reduce_ex__(4)
     except RecursionError:
         raise
     except Exception as error:  # whatever the object refuses with
-        if _is_open(value):
-            return [type(value), object.__getstate__(value)]
-        raise _Live from error
+        if _holds_only_attributes(kind := type(value)):
+            return [kind, object.__getstate__(value)]
+        raise TypeError(
+            f"the pipeline holds a {_full_name(kind)}, whose contents cannot be "
+            "seen. Create it in an op's setup=, or inside the function or generator that uses it"
+        ) from error
     if isinstance(parts, str):  # its name
         return [getattr(value, "__module__", None), parts]
     return [*parts[:3], *[list(items or ()) for items in parts[3:5]]]

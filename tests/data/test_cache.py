@@ -3,16 +3,23 @@
 import collections
 import dataclasses
 import functools
+import hashlib
 import importlib
 import operator
 import os
+import queue
 import re
 import signal
+import sqlite3
 import subprocess
 import sys
 import threading
 import types
+import weakref
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 
+import httpx
 import numpy as np
 import pytest
 
@@ -119,6 +126,7 @@ DIFFERENT = [
     tuple(Dataset.range(3).map(functools.partial(operator.add, n)) for n in (1, 2)),
     tuple(Dataset.range(9).shuffle(seed=seed, reshuffle=False) for seed in (1, 2)),
     tuple(Dataset.range(3).scan(lambda s, x: (s, s), start) for start in (1, 2)),
+    tuple(Dataset.range(3).map(np.vectorize(abs, otypes=[kind])) for kind in (bool, int)),
     (Dataset.range(2).interleave(lambda x: [x]), Dataset.range(2).interleave(lambda x: [x, x])),
     tuple(RAGGED.padded_batch(2, padding_values=value) for value in (0, 9)),
     tuple(RAGGED.bucket_by_sequence_length(len, [5], 2, value) for value in (0, 9)),
@@ -174,6 +182,23 @@ def with_masked_array(table):
     return lambda x: int(array.data[x])
 
 
+def with_future(table):
+    (future := Future()).set_result(table)
+    return lambda x: future.result()[x]
+
+
+def with_queue(table):
+    (waiting := queue.Queue()).put(table)
+    return lambda x: waiting.queue[0][x]
+
+
+def with_weak_reference(table):
+    scaler = Scaler(table)
+    weak = weakref.ref(scaler)
+    weakref.finalize(look_up := lambda x: weak()[x], id, scaler)  # keeps it alive, out of sight
+    return look_up
+
+
 # Each makes a pipeline that depends on the second item of `table`.
 READERS = {
     "closure": lambda table: through(lambda x: table[x]),
@@ -190,6 +215,14 @@ READERS = {
     "pydantic default": lambda table: through(with_pydantic_default(table)),
     "masked array": lambda table: through(with_masked_array(table)),
     "long list": lambda table: through([*table * 200, threading.Lock()].__getitem__),
+    "frompyfunc": lambda table: through(np.frompyfunc(lambda x: table[x], 1, 1)),
+    "vectorize": lambda table: through(np.vectorize(lambda x: table[x], otypes=[int])),
+    "future": lambda table: through(with_future(table)),
+    "queue": lambda table: through(with_queue(table)),
+    "weak reference": lambda table: through(with_weak_reference(table)),
+    "dict view": lambda table: through(
+        lambda x, view=dict(enumerate(table)).values(): [*view][x]  # noqa: B008
+    ),
     "op": lambda table: through(op(retries=1)(lambda x: table[x])),
     "setup": lambda table: through(op(setup=lambda: table)(lambda held, x: held[x])),
     "function": lambda table: through(function(lambda x: table[x])),
@@ -209,6 +242,32 @@ async def test_it_goes_stale_with_what_a_function_holds_and_not_otherwise(path, 
         assert (await READERS[name](table).cache(path, key="a").to_list())[-1] == last
         files.append(path.stat().st_ino)
     assert files[0] == files[1]
+
+
+def test_a_client_counts_by_its_settings_and_not_by_its_use(path):
+    files = []
+    for language, used in ("en", False), ("en", True), ("fr", False):
+        transport = httpx.MockTransport(lambda _: httpx.Response(200))
+        client = httpx.Client(headers={"language": language}, transport=transport)
+        with ThreadPoolExecutor(1) as pool:
+            if used:
+                pool.submit(client.get, "http://127.0.0.1/").result()
+            dataset = through(lambda _, client=client: pool and client.headers["language"])
+            assert list(dataset.cache(path, key="a")) == [language] * 2
+        files.append(path.stat().st_ino)
+    assert files[0] == files[1]
+
+
+def test_what_cannot_be_seen_has_it_made_again(path, caplog):
+    for salt in b"a", b"b":
+        salted = hashlib.sha256(salt)
+        dataset = through(lambda _, salted=salted: salted.hexdigest()).cache(path, key="a")
+        assert list(dataset) == [salted.hexdigest()] * 2
+    with closing(sqlite3.connect(":memory:", check_same_thread=False)) as database:
+        for number in 1, 2:
+            rows = Dataset.from_iterable(database.execute(f"select {number}"))
+            assert list(rows.cache(path, key="a")) == [(number,)]
+    assert re.search(r"holds a sqlite3\.Cursor.*setup=", caplog.text)
 
 
 def test_it_goes_stale_with_a_global_that_a_called_function_reads(path, monkeypatch):
