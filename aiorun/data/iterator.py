@@ -12,6 +12,7 @@ from aiorun.data.checkpoint import Checkpoint
 from aiorun.data.chunk import Failure
 from aiorun.data.handles import Handle, look_up
 from aiorun.data.one_shot import OneShot
+from aiorun.data.own_task import Assignments
 from aiorun.data.pipeline import Pipeline
 from aiorun.data.places import TIME_SLICE
 from aiorun.data.stages.base import is_count
@@ -147,14 +148,18 @@ class Iterator(Generic[T]):
         item = next(stream.cursor, NOTHING)
         try:
             while item is NOTHING:
+                assigned: Assignments = []
                 try:
-                    item = stream.poll()
-                    if item is NOTHING and (item := await stream.next()) is NOTHING:
+                    item = stream.poll(assigned)
+                    if item is NOTHING and (item := await stream.next(assigned)) is NOTHING:
                         raise StopAsyncIteration
                 except FailedPreconditionError:
                     if self._stream is stream:
                         raise
                     stream = await self._bound_stream()  # it was restored or initialised meanwhile
+                finally:
+                    for variable, value in assigned:  # as if the user's code had run in this task
+                        variable.set(value)
             if type(item) is Failure:
                 raise item.error
         except BaseException:

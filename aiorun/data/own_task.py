@@ -8,6 +8,7 @@ until it first has to wait: just as asyncio's eager tasks do when they are creat
 import asyncio
 import contextvars
 import operator
+import threading
 from collections import deque
 from collections.abc import Awaitable, Callable, Generator
 from typing import Any
@@ -17,6 +18,10 @@ from aiorun.data.signal import Signal
 from aiorun.workers.wakeups import mailbox_of
 
 Job = Callable[[], Awaitable[object]]
+Assignments = list[tuple[contextvars.ContextVar[Any], Any]]
+
+_MOST_NESTED = 8  # jobs on one stack: each takes a dozen frames or more of the recursion limit
+_UNSET = object()
 
 
 class OwnTask:
@@ -29,6 +34,7 @@ class OwnTask:
 
     def __init__(self, spawn: Callable[..., asyncio.Task[None]], last: Job | None = None) -> None:
         self._serving = True
+        self._stands_for = contextvars.copy_context()
         self._variables = _variables()
         self._jobs: deque[Job] = deque()  # the first is running
         self._bed = _Bed()
@@ -42,6 +48,19 @@ class OwnTask:
         theirs, ours = _variables(), self._variables
         same = len(theirs) == len(ours) and all(map(operator.is_, theirs, ours))
         return same and self._serving and not self.task.cancelling()
+
+    async def on_behalf(self, assigned: Assignments, job: Job) -> None:
+        """As a job, run `job`, and list the context variables that it set for its caller to copy.
+
+        From then on, this task stands in only for a caller that has.
+        """
+        before = contextvars.copy_context()
+        await job()
+        for variable, value in contextvars.copy_context().items():
+            if before.get(variable, _UNSET) is not value:
+                assigned.append((variable, value))
+                self._stands_for.run(variable.set, value)
+                self._variables = self._stands_for.run(_variables)
 
     def start(self, job: Job) -> None:
         """Run `job` as far as it goes without waiting, unless an earlier one is still running."""
@@ -95,6 +114,13 @@ def _variables() -> list[object]:
     return [*context, *context.values()]
 
 
+class _Stack(threading.local):
+    jobs = 0  # that are running on this thread, each started by the one before
+
+
+_stack = _Stack()
+
+
 class _Bed:
     """As much of a future as a task needs in order to wait on it, again and again."""
 
@@ -123,11 +149,16 @@ class _Bed:
     def wake(self) -> None:
         if self._sleeper is None:
             return
+        if (nested := _stack.jobs) >= _MOST_NESTED:
+            self.loop.call_soon(self.wake)
+            return
         (fn, context), self._sleeper = self._sleeper, None
         if caller := asyncio.current_task(self.loop):
             asyncio._leave_task(self.loop, caller)
+        _stack.jobs = nested + 1
         try:
             context.run(fn, self)
         finally:
+            _stack.jobs = nested
             if caller:
                 asyncio._enter_task(self.loop, caller)

@@ -15,7 +15,7 @@ from aiorun.data.checkpoint import Checkpoint, check_saveable, reseeded
 from aiorun.data.chunk import Chunk, Position
 from aiorun.data.home import Home
 from aiorun.data.ledger import Ledger
-from aiorun.data.own_task import OwnTask
+from aiorun.data.own_task import Assignments, OwnTask
 from aiorun.data.pipeline import Pipeline, plan
 from aiorun.data.places import (
     LOOP,
@@ -82,15 +82,18 @@ class Stream:
         self._changed = Signal()
         self._turns = weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Lock]()
 
-    def poll(self) -> Any:
-        """From a task, return the next item if it can be made without waiting, or else NOTHING."""
+    def poll(self, assigned: Assignments) -> Any:
+        """From a task, return the next item if it can be made without waiting, or else NOTHING.
+
+        If it starts a pull, `assigned` gets the context variables that the user's code sets there.
+        """
         if self._home.loop is not asyncio._get_running_loop():
             self._home.settle()
         elif not self.run.runtime.closed:
-            self._start_pull()
+            self._start_pull(assigned)
         return next(self.cursor, NOTHING)
 
-    async def next(self) -> Any:
+    async def next(self, assigned: Assignments) -> Any:
         """Return the next item, which may be a `Failure`, or NOTHING at the end."""
         if not self._changed.is_watched:
             await self._changed.until(self._has_news)
@@ -101,15 +104,15 @@ class Stream:
         async with self._turns.get(loop) or self._turns.setdefault(loop, asyncio.Lock()):
             while (item := next(self.cursor, NOTHING)) is NOTHING and not self._is_over():
                 self._home.check()
-                self._start_pull()
+                self._start_pull(assigned)
                 await self._changed.until(self._has_news)
         return item
 
-    def _start_pull(self) -> None:
+    def _start_pull(self, assigned: Assignments) -> None:
         if self._claim_pull() and isinstance(step := set_off(pull := self._pull(LOOP)), Place):
-            self._home.call(self._carry, pull, step)
+            self._home.call(self._carry, pull, step, assigned)
 
-    def _carry(self, pull: Journey[None], step: Place) -> None:
+    def _carry(self, pull: Journey[None], step: Place, assigned: Assignments) -> None:
         """Go on with `pull` in a task that has the caller's context variables."""
         if (puller := self._puller) is None or not puller.can_stand_in():
             self._retire_puller()
@@ -117,7 +120,7 @@ class Stream:
                 self._puller = puller = OwnTask(self._scope.spawn)
             except (asyncio.CancelledError, FailedPreconditionError):  # closed meanwhile
                 return pull.close()
-        puller.start(partial(carry, pull, step))
+        puller.start(partial(puller.on_behalf, assigned, partial(carry, pull, step)))
 
     def _retire_puller(self) -> None:
         if self._puller is not None:
@@ -136,7 +139,7 @@ class Stream:
 
     def _pull_without_waiting(self) -> None:
         if self._root is not None:
-            self._start_pull()
+            self._start_pull([])
         if self._root is None or not self._has_news():
             raise FailedPreconditionError(
                 "waiting for an element here would block the event loop: "

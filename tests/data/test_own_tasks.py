@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import functools
 import gc
 import itertools
 import threading
@@ -125,6 +126,57 @@ async def test_a_function_sees_the_context_of_the_call_that_asked(kind):
         for _ in range(3):
             caller.set(mine := [])
             assert [each is mine for each in (await anext(it), await anext(it))] == [True, True]
+
+
+@pytest.mark.parametrize("waits", [False, True])
+async def test_what_a_coroutine_sets_goes_to_the_caller_that_asked_and_to_no_other(waits):
+    last = contextvars.ContextVar("last", default=None)
+
+    async def swap(x):
+        before = last.get()
+        last.set(x)
+        if waits:
+            await asyncio.sleep(0)
+        return before
+
+    async def plain():
+        for x in range(9):
+            yield await swap(x)
+
+    async def share(it):
+        async def request():
+            return await anext(it), await anext(it), last.get()
+
+        seen = [await asyncio.create_task(request()) for _ in range(2)]
+        seen += [await request(), await asyncio.create_task(anext(it)), await anext(it)]
+        await it.aclose()
+        return seen
+
+    expected = await asyncio.create_task(share(plain()))
+    assert expected == [(None, 0, 1), (None, 2, 3), (None, 4, 5), 5, 5]
+    assert await asyncio.create_task(share(Dataset.range(9).map(swap).iterator())) == expected
+
+
+async def test_a_coroutine_can_reset_what_its_last_call_set():
+    current, tokens = contextvars.ContextVar("current"), []
+
+    async def enter(x):
+        if tokens:
+            current.reset(tokens.pop())
+        tokens.append(current.set(x))
+
+    assert [current.get() async for _ in Dataset.range(3).map(enter)] == [0, 1, 2]
+
+
+async def test_generators_may_read_one_another_to_any_depth():
+    async def plus_one(dataset):
+        async for x in dataset:
+            yield x + 1
+
+    dataset = Dataset.range(20)
+    for _ in range(80):
+        dataset = Dataset.from_generator(functools.partial(plus_one, dataset))
+    assert [x async for x in dataset] == list(range(80, 100))
 
 
 async def test_a_pass_leaves_no_task_once_it_has_ended_even_if_it_is_not_closed():
