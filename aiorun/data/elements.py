@@ -11,6 +11,7 @@ import numpy as np
 from aiorun.data import codec_classes
 from aiorun.data.chunk import CHUNK_BYTES, MAX_CHUNK
 from aiorun.data.columns import Columns, leaves, rebuild
+from aiorun.graph.purity import all_immutable
 
 _DEPTH = 4  # containers nested deeper than this are not looked into
 _SAMPLE = 3
@@ -55,6 +56,24 @@ def _size_of_one(item: Any, depth: int) -> int:
         return sys.getsizeof(item) + size_of(parts, depth - 1)
     # A record's fields differ too much in size for a sample to do.
     return sys.getsizeof(item) + sum([_size_of_one(part, depth - 1) for part in parts])
+
+
+def repeated_objects(sources: list[Sequence[Any]]) -> set[int]:
+    """Return the ids of what the lists among `sources` hold twice, unless none of it can change."""
+    runs = [  # short, since the loop waits for the GIL during each
+        run
+        for items in sources
+        if type(items) is list
+        for start in range(0, len(items), MAX_CHUNK)
+        if not ATOMS.issuperset(map(type, run := items[start : start + MAX_CHUNK]))
+    ]
+    if not runs:
+        return set()
+    ids = [np.fromiter(map(id, run), np.uintp, len(run)) for run in runs]
+    ordered = np.sort(np.concatenate(ids))
+    repeated = set(ordered[1:][ordered[1:] == ordered[:-1]].tolist())
+    found = ([item for item in run if id(item) in repeated] for run in runs)
+    return repeated if repeated and not all(map(all_immutable, found)) else set()
 
 
 def detach(item: Any, depth: int = _DEPTH, objects: bool = False) -> Any:

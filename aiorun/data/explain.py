@@ -7,6 +7,7 @@ from dataclasses import replace
 from aiorun.config import AUTO, Effect
 from aiorun.data.pipeline import Pipeline
 from aiorun.data.stages.base import Node
+from aiorun.data.stages.indexed import Items
 from aiorun.data.stages.interleave import Interleave
 from aiorun.data.stages.iterated import Iterated
 from aiorun.data.stages.map import Map
@@ -88,6 +89,11 @@ def advice_for(node: Node, ahead: bool) -> str | None:
     """Return why `node` does one thing at a time and what to write, if something would help."""
     if isinstance(node, Iterated) and not ahead:
         return "It is read only on demand. Write .prefetch() below it if it may be read ahead."
+    if isinstance(node, Items) and node.lazy and not ahead:
+        return (
+            "It holds one object twice, which could change in between. "
+            "Write .prefetch() below it if it will not."
+        )
     if isinstance(node, Interleave) and node.concurrency is None and node.cycle_length > 1:
         return "Its pipelines are read in turn. Write concurrency=AUTO to read them at once."
     if not isinstance(node, Map) or node.overlaps:

@@ -31,6 +31,38 @@ async def test_a_later_pass_sees_what_the_consumer_did_to_the_sources_elements(a
     assert seen == [0] * 50 + [1] * 50 + [2] * 50
 
 
+TWICE = {
+    "list": lambda rows: Dataset.from_iterable(rows * 3),
+    "shuffled": lambda rows: Dataset.from_iterable(rows * 3).shuffle(seed=0),
+    "among others": lambda rows: Dataset.from_iterable(
+        [*rows, *({"visits": 0} for _ in rows), *rows]
+    ),
+    "joined": lambda rows: (
+        Dataset.from_iterable(rows * 1).concatenate(*[Dataset.from_iterable(rows)] * 2).shuffle()
+    ),
+    "inner": lambda rows: Dataset.from_iterable([rows]).flat_map(
+        lambda rows: Dataset.from_iterable(rows * 3)
+    ),
+}
+
+
+@pytest.mark.parametrize("twice", TWICE)
+async def test_an_object_that_comes_again_is_read_after_the_consumer_has_changed_it(twice):
+    rows, seen = [{"visits": 0} for _ in range(20)], []
+    async for row, visits in TWICE[twice](rows).map(lambda row: (row, row["visits"])):
+        seen.append(visits == row["visits"])
+        row["visits"] += 1
+    assert seen == [True] * 60
+
+
+async def test_a_list_with_repeats_is_resumed_and_may_still_be_read_ahead():
+    rows = Dataset.from_iterable([[1], [2]] * 3)
+    assert await assert_resumes(lambda: rows.shuffle(seed=0).map(sum).batch(4).unbatch())
+    assert "in parallel" not in rows.map(sum).explain()
+    assert "in parallel" in rows.prefetch().map(sum).explain()
+    assert "in parallel" in Dataset.from_iterable([[1], (2, "a"), (2, "a")]).map(len).explain()
+
+
 def countdown(job):
     job["left"] -= 1
     return Dataset.range(job["left"])

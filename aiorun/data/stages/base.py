@@ -99,7 +99,7 @@ class Node:
 
     @property
     def lazy(self) -> bool:
-        """Whether a pull is known to have effects, which must wait until they are asked for."""
+        """Whether a pull must wait until it is asked for: it has effects, or may see later ones."""
         return any(node.lazy for node in self.inputs)
 
     @property

@@ -4,7 +4,7 @@ import hashlib
 import math
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ import numpy as np
 
 from aiorun.data.chunk import MAX_CHUNK, Chunk, State
 from aiorun.data.columns import concatenate, pick
-from aiorun.data.elements import fitting
+from aiorun.data.elements import fitting, repeated_objects
 from aiorun.data.formats.listing import Listing
 from aiorun.data.places import THREAD, move_to
 from aiorun.data.randomness import Seed, permute
@@ -23,6 +23,7 @@ from aiorun.data.stages.base import Cardinality, Node, Source, Stage, is_count
 Indices = range | np.ndarray
 
 _SAMPLE = 8
+_MOST_UNASKED = 512  # elements that are looked through for the next one that comes twice
 _LONGEST_FIRST_RUN = 128  # so that the first element comes soon, and a short input in one piece
 
 
@@ -43,11 +44,21 @@ class RandomAccess(Node):
         """How many elements to read before their size is known."""
         return min((part.first_run for part in self.inputs), default=_SAMPLE)
 
+    @cached_property
+    def repeats(self) -> set[int]:
+        """The ids of the objects that it may give twice, which the consumer may change between."""
+        return self.inputs[0].repeats if self.inputs else set()
+
+    @property
+    def lazy(self) -> bool:
+        return bool(self.repeats)
+
     def accepts(self, saved: Any) -> bool:
         return is_count(saved)
 
     def open(self, context: Context, state: State) -> Stage:
-        return Reader(self, context, state)
+        read_ahead = context.ahead and not context.guesses  # as the user has allowed
+        return (OnDemand if self.lazy and not read_ahead else Reader)(self, context, state)
 
     def cardinality(self) -> Cardinality:
         return self.length
@@ -82,6 +93,27 @@ class Reader(Source):
         self._size = fitting(items)
 
 
+class OnDemand(Source):
+    """Gives an object that comes twice only when it is asked for."""
+
+    node: RandomAccess
+
+    def __init__(self, node: RandomAccess, context: Context, state: State) -> None:
+        super().__init__(node, context, state)
+        self._reader = Reader(node, replace(context, meters={}), state)
+
+    async def produce(self, need: int) -> None:
+        await self.context.run.asked()
+        if not await self._reader.fill():
+            return self.end()
+        count, repeats = need, self.node.repeats
+        for item in self._reader.upcoming(need + _MOST_UNASKED)[need:]:
+            if id(item) in repeats:
+                break
+            count += 1
+        self.emit(self._reader.take(count))
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Items(RandomAccess):
     """A list, a range or columns of arrays."""
@@ -102,6 +134,10 @@ class Items(RandomAccess):
     @property
     def instant(self) -> bool:
         return True
+
+    @cached_property
+    def repeats(self) -> set[int]:
+        return repeated_objects([self.data])
 
     @cached_property
     def first_run(self) -> int:
@@ -240,6 +276,11 @@ class Joined(RandomAccess):
 
     def describe(self) -> str:
         return f"concatenate({len(self.inputs)} datasets)"
+
+    @cached_property
+    def repeats(self) -> set[int]:
+        lists = [part.data for part in self.inputs if isinstance(part, Items)]
+        return repeated_objects(lists).union(*[part.repeats for part in self.inputs])
 
     @cached_property
     def _starts(self) -> np.ndarray:
