@@ -30,7 +30,7 @@ class Pipeline:
 
     def validate(self) -> None:
         for node in self.node.walk():
-            if len(node.inputs) == 1 and node.depth < node.input.depth:
+            if len(node.inputs) == 1 and not node.nests_states and node.depth < node.input.depth:
                 raise ValueError(f"{node.describe()} has a lower depth than its input")
 
     def rewritten(self, rewrite: Callable[[Node], Node]) -> Self:

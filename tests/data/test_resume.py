@@ -419,3 +419,11 @@ async def test_an_old_position_stays_true_while_its_buffer_turns_over():
         await read(it, 3)
         await until(lambda: len(calls) > 400)
         assert await outcomes(make(), state=await it.save()) == await read(it)
+
+
+async def test_a_mix_of_many_inputs_resumes_anywhere():
+    def make():
+        parts = [Dataset.range(100 * i, 100 * i + i % 5) for i in range(12)]
+        return Dataset.mix([*parts, Dataset.range(-140, 0)], [1] * 12 + [9], seed=0)
+
+    assert len(set(await assert_resumes(make))) == 161

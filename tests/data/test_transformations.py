@@ -415,3 +415,9 @@ async def test_to_list_runs_nothing_past_an_error_between_inner_pipelines():
     with pytest.raises(ZeroDivisionError):
         await ten.flat_map(inner).to_list()
     assert called == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("combine", [Dataset.zip, lambda only: Dataset.mix([only])])
+def test_a_combination_of_one_input_is_optimized_like_any_other(combine, caplog):
+    assert "in parallel" in combine(Dataset.range(3).map(abs)).explain()
+    assert not caplog.records

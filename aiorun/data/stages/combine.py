@@ -2,14 +2,13 @@
 
 import bisect
 import math
-from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from aiorun.data.chunk import Chunk, State
+from aiorun.data.chunk import Chunk, Mark, Position, State
 from aiorun.data.columns import Columns, rebuild, rows_like
 from aiorun.data.randomness import Seed, Uniform
 from aiorun.data.run import Context
@@ -19,6 +18,9 @@ from aiorun.data.stages.sequence import total_of
 from aiorun.errors import add_note
 
 _STEP = 2048  # elements mixed in one go
+
+# One draw of a mix: an input that went on by one element, or an input and its new mark and count.
+Move = int | tuple[int, Mark, int]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -121,6 +123,12 @@ class Mix(Node):
 
 
 class MixStage(Stage):
+    """Deals from a chunk of each input.
+
+    Marks share a snapshot of the inputs and a log of the moves since. A snapshot for each chunk
+    would make the cost grow with the square of the number of inputs.
+    """
+
     node: Mix
 
     def __init__(self, node: Mix, context: Context, state: State) -> None:
@@ -130,11 +138,19 @@ class MixStage(Stage):
         self._inputs = [
             each.start(self._upstream, own) for each, own in zip(node.inputs, saved, strict=True)
         ]
-        self._positions = [source.position for source in self._inputs]
+        self._held = [_nothing_at(source.position) for source in self._inputs]
+        self._rests: list[Iterator[Any]] = [iter(())] * len(self._inputs)  # of the chunks held
+        self._left = [0] * len(self._inputs)
+        self._ended_inputs: list[int] = []  # only ever added to
+        self._start_log()
         self._uniform = Uniform(node.seed.key("mix", context.epoch))
         self._live_weights = np.array(self._weights)
         self._bounds = self._live_weights.cumsum().data  # `bisect` is quick on a memoryview
         self._step = 1  # draws to look at, about twice as many as were of use last time
+
+    def _start_log(self) -> None:
+        self._snapshot = list(map(self._place, range(len(self._inputs))))
+        self._log: list[Move] = []
 
     def _choices(self, count: int) -> Iterator[int]:
         bounds, total = self._bounds, self._bounds[-1]
@@ -142,56 +158,82 @@ class MixStage(Stage):
         return (bisect.bisect_right(bounds, draw * total) for draw in draws)
 
     async def produce(self, need: int) -> None:
-        inputs, first, weights = self._inputs, self._drawn, self._weights
-        index = next(self._choices(1))
-        if not await inputs[index].fill():
+        if len(self._log) > 8 * len(self._inputs):
+            self._start_log()
+        source = self._inputs[index := next(self._choices(1))]
+        if self._left[index] and self.context.draining:  # the input decides what is still given
+            source.put_back(held := self._held[index], len(held.items) - self._left[index])
+            self._let_go(index)
+        if not self._left[index] and not await source.fill():
             return await self._retire(index)
-        failing = inputs[index].failing
-        choices = [index] if failing else self._ready_choices()
-        before = self._positions.copy()
-        chunks = {index: inputs[index].take(count) for index, count in Counter(choices).items()}
-        marks = {index: (chunk.mark, chunk.offset) for index, chunk in chunks.items()}
-        for index in chunks:
-            self._positions[index] = inputs[index].position
-        self._drawn += len(choices)
+        mark = self._mark_from_here()
+        failing = not self._left[index] and source.failing
+        items = self._deal(failing)
+        self._drawn += len(items)
+        self.emit(Chunk(items, mark, failed=failing))
+
+    def _deal(self, failing: bool) -> list[Any]:
+        """Return one failure, or else the next values, up to a draw whose input has none ready."""
+        items, left, rests, log = [], self._left, self._rests, self._log
+        for index in self._choices(1 if failing else self._step):
+            if left[index]:
+                log.append(index)
+            elif (source := self._inputs[index]).available and source.failing == failing:
+                self._held[index] = chunk = source.take()
+                rests[index], left[index] = iter(chunk.items), len(chunk.items)
+                log.append((index, chunk.mark, chunk.offset + 1))
+            else:
+                break
+            items.append(next(rests[index]))
+            left[index] -= 1
+            if not left[index]:
+                self._let_go(index)
+        self._step = min(2 * len(items) + 8, _STEP)
+        return items
+
+    def _place(self, index: int) -> tuple[Mark, int]:
+        held = self._held[index]
+        return held.mark, held.offset + len(held.items) - self._left[index]
+
+    def _let_go(self, index: int) -> None:
+        """Keep an input's place, but none of its elements."""
+        self._held[index] = Chunk((), *self._place(index))
+        self._rests[index], self._left[index] = iter(()), 0
+
+    def _mark_from_here(self) -> Mark:
+        first, weights, snapshot = self._drawn, self._weights, self._snapshot
+        log, ended = self._log, self._ended_inputs
+        logged, dropped = len(log), len(ended)
 
         def mark(count: int) -> State:
-            taken = Counter(choices[:count])
-            states = [
-                marks[index][0](marks[index][1] + taken[index]) if index in taken else position()
-                for index, position in enumerate(before)
-            ]
-            return {0: (first + count, weights, states)}
+            places, live = snapshot.copy(), list(weights)
+            for move in log[: logged + count]:
+                if isinstance(move, int):
+                    places[move] = places[move][0], places[move][1] + 1
+                else:
+                    places[move[0]] = move[1:]
+            for index in ended[:dropped]:
+                live[index] = 0.0
+            return {0: (first + count, tuple(live), [inner(at) for inner, at in places])}
 
-        rests = {index: iter(chunk.items) for index, chunk in chunks.items()}
-        self.emit(Chunk([next(rests[index]) for index in choices], mark, failed=failing))
-
-    def _ready_choices(self) -> list[int]:
-        """Return the next draws, up to the first whose input has no value ready."""
-        choices: list[int] = []
-        ready: dict[int, int] = {}
-        for index in self._choices(self._step):
-            if index not in ready:
-                source = self._inputs[index]
-                ready[index] = 0 if not source.available or source.failing else source.available
-            if not ready[index]:
-                break
-            ready[index] -= 1
-            choices.append(index)
-        self._step = min(2 * len(choices) + 8, _STEP)
-        return choices
+        return mark
 
     async def _retire(self, index: int) -> None:
-        self._positions[index] = self._inputs[index].position
+        self._held[index] = held = _nothing_at(self._inputs[index].position)
+        self._log.append((index, held.mark, 0))
         draining = self.context.draining
         if not draining:  # a drained input has not ended: a restore must still read it
-            self._weights = (*self._weights[:index], 0.0, *self._weights[index + 1 :])
+            self._ended_inputs.append(index)
         self._live_weights[index] = 0.0
         self._bounds = self._live_weights.cumsum().data
         self._drawn += 1
         if not self._bounds[-1] or (self.node.stop_on_empty and not draining):
             self.end()
             await self._upstream.scope.close()
+
+
+def _nothing_at(position: Position) -> Chunk:
+    return Chunk((), lambda _: position())
 
 
 def _each_fits(inputs: tuple[Node, ...], states: Any) -> bool:
