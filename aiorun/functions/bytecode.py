@@ -1,10 +1,9 @@
-"""What the recorder learns from the code that calls it: lines, `try`, `is` and unpackings."""
+"""What the recorder learns from the code that calls it: lines, `try` and unpackings."""
 
 import bisect
 import dis
 import enum
 import functools
-import itertools
 import os
 import weakref
 from types import CodeType, FrameType
@@ -49,7 +48,6 @@ class CodeInfo:
         code = frame.f_code
         self.guards = _guards(code) if code.co_exceptiontable else []
         self.is_ours = code.co_filename.startswith(_PACKAGE)
-        self.tested_by_is = set() if self.is_ours else _tested_by_is(code)
         self.sites = Sites(frame, ())
         self.by_errstate: dict[Errstate, Sites] = {}
 
@@ -103,42 +101,6 @@ _TELLTALES = {
     "RERAISE": Guard.FINALLY,
     **dict.fromkeys(("CHECK_EXC_MATCH", "CHECK_EG_MATCH", "POP_EXCEPT"), Guard.EXCEPT),
 }
-
-
-_IS_TESTS = {dis.opmap[name] for name in dis.opmap if name.endswith("_NONE") or name == "IS_OP"}
-
-
-def _tested_by_is(code: CodeType) -> set[int]:
-    """Return the offsets of the instructions whose result goes to `is None` or the like.
-
-    Python does not let an object answer `is`, so it has to be found in the code. A variable is
-    followed only from its first assignment to its second: one that may hold something else, as
-    after `best = None`, is rightly tested.
-    """
-    if _IS_TESTS.isdisjoint(code.co_code[::2]):
-        return set()
-    steps = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
-    arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-    makers: dict[str, range] = dict.fromkeys(arguments, range(0))  # of each variable's value
-    found: set[int] = set()
-    maker = range(0)  # of the top of the stack
-    for step, following in itertools.pairwise(steps):
-        names = step.argval if isinstance(step.argval, tuple) else (step.argval,)
-        if step.is_jump_target:
-            maker = range(0)
-        if step.opcode in _IS_TESTS:
-            found.update(maker)
-        if step.opname.startswith(("STORE_FAST", "STORE_DEREF")):
-            makers[names[0]] = range(0) if names[0] in makers else maker
-            if step.opname == "STORE_FAST_STORE_FAST":
-                makers[names[1]] = range(0)
-        if "LOAD_FAST" in step.opname or step.opname == "LOAD_DEREF":
-            maker = makers.get(names[-1], range(0))
-        elif step.opname == "LOAD_CONST" and following.opname == "IS_OP":
-            pass  # the `None` of `is None`
-        elif step.opname not in ("COPY", "STORE_FAST"):  # `:=` leaves its value on top
-            maker = range(step.offset, following.offset)
-    return found
 
 
 def unpacking_count(frame: FrameType) -> int | None:

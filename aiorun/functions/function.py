@@ -18,6 +18,7 @@ from aiorun.functions.graph import Graph
 from aiorun.functions.nests import leaves
 from aiorun.functions.op import Op, mark_as_coroutine_function
 from aiorun.functions.plan_cache import CacheInfo, PlanCache, Planner
+from aiorun.functions.questions import Questions
 from aiorun.functions.recorder import Recorder
 from aiorun.functions.recording_state import recorder
 from aiorun.functions.tape import Entry, to_program
@@ -50,6 +51,7 @@ class Function(Generic[R]):
         self.fn = fn
         self.name = self.__name__ = name_of(fn)
         self._plans = PlanCache()
+        self._questions = Questions()
         mark_as_coroutine_function(self)
 
     def __repr__(self) -> str:
@@ -73,11 +75,11 @@ class Function(Generic[R]):
         return call
 
     async def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        runtime, tape = current_runtime(), Recorder(self.name)
+        runtime, tape = current_runtime(), Recorder(self.name, self._questions)
         try:
             start = time.perf_counter()
             output = tape.run(self.fn, args, kwargs)
-            if (seconds := time.perf_counter() - start) > _SLOW_BODY:
+            if (seconds := time.perf_counter() - start - tape.seconds_reading) > _SLOW_BODY:
                 self._warn_of_slow_body(seconds, len(tape.entries))
             key = tuple(map(type_of, tape.inputs)), tuple(tape.entries), output
             planner = self._plans.get(key, runtime.optimizer)

@@ -90,7 +90,7 @@ class Graph(Program):
             borrowing.give_back(borrowed)
 
     def _record_call(self, tape: Recorder, inputs: list[Any]) -> Any:
-        site = tape.locate(sys._getframe(2), self.name)
+        site, asked = tape.locate(sys._getframe(2), self.name), tape.asked
         references = [tape.refer(argument, site) for argument in inputs]
         for position, source in enumerate(self._inputs):
             given, expected = references[position], (source.name, source.type, source.shape)
@@ -100,7 +100,8 @@ class Graph(Program):
                 continue
             checked = tape.append(CHECK_ARGUMENT, site, given, *map(tape.add_input, expected))
             references[position] = checked._reference
-        return tape.append(self._call, site, *references)
+        value = tape.append(self._call, site, *references)
+        return tape.check(value, asked) if asked else value
 
     @functools.cached_property
     def _inputs(self) -> list[Input]:

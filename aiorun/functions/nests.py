@@ -121,7 +121,7 @@ def restore(scanned: Any) -> Any:
 
 def _open(obj: Any) -> tuple[tuple[Any, ...] | None, Sequence[Any]] | None:
     kind = type(obj)
-    if kind is tuple or kind is list or (isinstance(obj, tuple) and hasattr(kind, "_fields")):
+    if kind is tuple or kind is list or (issubclass(kind, tuple) and hasattr(kind, "_fields")):
         return None, tuple(obj)
     if kind is slice:
         return None, (obj.start, obj.stop, obj.step)

@@ -11,21 +11,24 @@ from numpy import ndarray
 
 from aiorun.config import Effect
 from aiorun.functions import object_kernels, shapes
+from aiorun.functions.bytecode import code_info
+from aiorun.functions.flow import Question, flow_of
 from aiorun.functions.nests import Nest, is_plain_index, leaves, scan
 from aiorun.functions.op import Op
+from aiorun.functions.questions import CHECK, Questions
 from aiorun.functions.recording_state import recorder
-from aiorun.functions.tape import Tape, current_errstate
+from aiorun.functions.tape import Tape, current_errstate, is_library
 from aiorun.functions.value import Value, new_value
 from aiorun.graph.costs import SCALARS
-from aiorun.graph.kernel import Form, Kernel
+from aiorun.graph.kernel import CATCH, Form, Kernel
 from aiorun.graph.site import NOWHERE, Site
 
 
 class Recorder(Tape):
     """Stands in for ops, and for NumPy, during one run of a body."""
 
-    def __init__(self, name: str) -> None:
-        Tape.__init__(self, name)
+    def __init__(self, name: str, questions: Questions) -> None:
+        Tape.__init__(self, name, questions)
         # The arguments' containers, rebuilt to hold `Value`s: each by id, with its original.
         self.rebuilt: dict[int, tuple[Nest, Any]] = {}
         self.packed: dict[int, tuple[Nest, int]] = {}  # containers of `Value`s, by id
@@ -60,9 +63,9 @@ class Recorder(Tape):
     def record(self, kernel: Kernel, frame: FrameType, *operands: Any) -> Any:
         """Add a node for the line that `frame` is running, and return its `Value`."""
         if frame is self.frame and current_errstate() is self.errstate:
-            entry = [kernel, self.sites[frame.f_lasti]]
+            entry, asked = [kernel, self.sites[frame.f_lasti]], None
         else:
-            entry = [kernel, self.locate(frame)]
+            entry, asked = [kernel, self.locate(frame)], self.asked
         for operand in operands:
             if type(operand) is Value and operand._tape is self:
                 entry.append(operand._reference)
@@ -74,7 +77,7 @@ class Recorder(Tape):
         value._tape = self
         value._reference = len(self.entries)
         self.entries.append(tuple(entry))
-        return value
+        return self.check(value, asked) if asked else value
 
     def append(self, kernel: Kernel, site: Site, *references: int) -> Value:
         self.entries.append((kernel, site, *references))
@@ -83,7 +86,7 @@ class Recorder(Tape):
     def call_op(self, op: Op[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.root is None:  # a task that the body started, with a copy of its context
             return op.run(*args, **kwargs)
-        site = self.locate(sys._getframe(2), op.name)
+        site, asked = self.locate(sys._getframe(2), op.name), self.asked
         blocks = not op.is_async and op.on != "loop"
         kernel = object_kernels.op_kernel(op.name, op.effect, blocks, tuple(kwargs))
         merges = op.effect is Effect.PURE
@@ -91,7 +94,50 @@ class Recorder(Tape):
             self.shared_input(arg) if merges and type(arg) in SCALARS else self.refer(arg, site)
             for arg in (*args, *kwargs.values())
         ]
-        return self.append(kernel, site, self.shared_input(op), *references)
+        value = self.append(kernel, site, self.shared_input(op), *references)
+        return self.check(value, asked) if asked else value
+
+    def check(self, value: Value, questions: list[Question]) -> Value:
+        """Refuse the newest step, now or when it has run, if `questions` get a wrong answer."""
+        reference = value._reference
+        kernel, site = self.entries[reference][:2]
+        if self.is_opaque(value) or kernel is CATCH:
+            if any(question.only_of is not None for question in questions):
+                self.entries.pop()
+                self.refuse(
+                    "this result is tested with `is`, but is known only when the function runs. "
+                    "Test it in an op, or after the call"
+                )
+        elif type(known := self.stand_in(reference)) is ndarray and known.ndim:
+            return value
+        for asked, question in {each.asked: each for each in reversed(questions)}.items():
+            line = f"{question.file}:{question.line}"
+            self.append(CHECK, site, reference, self.add_input(asked), self.add_input(line))
+        return value
+
+    def class_of(self, value: Value, frame: FrameType) -> type:
+        """Return the class of what `value` stands for, if that is what `frame` is asking."""
+        flow = flow_of(frame.f_code)
+        if not (flow.result_at[frame.f_lasti] in flow.class_readers or _passes_question_on(frame)):
+            return type(value)  # compiled code asks, and might go on to read it as an array
+        while frame.f_back and _passes_question_on(frame):
+            frame = frame.f_back
+        if code_info(frame).is_ours:
+            return type(value)
+        reference = value._reference
+        if reference < 0 and self.stand_ins.get(reference) is not shapes.UNKNOWN:
+            return type(self.inputs[~reference])
+        known = self.known(value)
+        if known is not shapes.UNKNOWN and (type(known) is not ndarray or known.ndim):
+            return type(known)
+        if known is shapes.UNKNOWN and is_library(frame, self.root):
+            return type(value)  # it asks of everything, and goes on to work with a `Value`
+        # A guess. A stand-in with no dimensions is usually for a scalar, but may be for an array.
+        assumed: type = ndarray if known is shapes.UNKNOWN else known.dtype.type
+        site = code_info(frame).sites[frame.f_lasti]
+        operands = map(self.add_input, ("isinstance", str(site), assumed))
+        self.append(CHECK, site, reference, *operands)
+        return assumed
 
     def record_effect(self, name: str, frame: FrameType, fn: Any, args: Any, kwargs: Any) -> Any:
         self.locate(frame, name)
@@ -197,6 +243,12 @@ class Recorder(Tape):
         if relies_on_shape and known is not shapes.UNKNOWN:
             self.shapes_used.add(reference)
         return known
+
+
+def _passes_question_on(frame: FrameType) -> bool:
+    """Whether `frame` asks on its caller's behalf: for an ABC, `singledispatch` or `isscalar`."""
+    is_dispatch = frame.f_globals.get("__name__") == "functools"
+    return is_dispatch or frame.f_code.co_name in ("__instancecheck__", "isscalar")
 
 
 def _hides_values(result: Any) -> bool:

@@ -21,6 +21,7 @@ from aiorun import tracing
 from aiorun.cancellation import CancelToken, current_token
 from aiorun.errors import FailedPreconditionError
 from aiorun.functions.plan import Plan
+from aiorun.functions.questions import CHECK
 from aiorun.graph.costs import LONGEST_TURN, WORTH_SHARING
 from aiorun.graph.kernel import CATCH, ITEM, SKIPPED
 from aiorun.runtime import Runtime
@@ -289,8 +290,8 @@ class Scheduler:
         while pending:
             step = pending.pop()
             users = self.plan.users.get(step, ())
-            # A step that nothing reads is a use in itself, unlike the `_` of `a, _ = value`.
-            if step == self.plan.output or (not users and nodes[step].kernel is not ITEM):
+            # A step that nothing reads is a use in itself, unlike a check or the `_` of `a, _ = b`.
+            if step == self.plan.output or not (users or nodes[step].kernel in (ITEM, CHECK)):
                 return None
             for user in users:
                 kernel, inputs, _ = nodes[user]

@@ -7,6 +7,7 @@ are the key under which the plan is cached. A reference is an entry's number, or
 import contextvars
 import functools
 import sys
+import time
 from collections.abc import Sequence
 from types import FrameType
 from typing import Any, NoReturn
@@ -18,7 +19,9 @@ from aiorun import borrowing
 from aiorun.errors import FailedPreconditionError
 from aiorun.functions import shapes
 from aiorun.functions.bytecode import Errstate, Guard, code_info
+from aiorun.functions.flow import Question
 from aiorun.functions.nests import Nest, restore
+from aiorun.functions.questions import Asked, Questions
 from aiorun.graph.kernel import Constant, Input, Kernel, type_of
 from aiorun.graph.program import Node, Program, checked
 from aiorun.graph.site import Site
@@ -40,8 +43,11 @@ current_errstate = _find_errstate().get
 class Tape:
     """Takes down nodes and inputs. `Recorder` adds the handling of `Value`s."""
 
-    def __init__(self, name: str) -> None:
+    seconds_reading = 0.0  # spent in `read_code`, and so not by the body
+
+    def __init__(self, name: str, questions: Questions) -> None:
         self.name = name
+        self.questions = questions
         self.entries: list[Entry] = []
         self.inputs: list[Any] = []
         self.references: dict[int, int] = {}  # of inputs, by id
@@ -58,6 +64,7 @@ class Tape:
         self.frame: FrameType | None = None
         self.errstate = self.ambient
         self.sites: dict[int, Site] = {}
+        self.asked: list[Question] | None = None  # of the result of the line last located
 
     def refuse(self, problem: str) -> NoReturn:
         """Raise a `TypeError` that the call will end in, even if the body catches it."""
@@ -78,7 +85,7 @@ class Tape:
         """Return the user's line at or above `frame`, and refuse a handler that would miss it."""
         self.check_open()
         user, site = frame, None
-        errstate, cacheable = current_errstate(), True
+        errstate, cacheable, asked = current_errstate(), True, self.questions.asked
         outer: FrameType | None = frame
         while outer is not None and outer is not self.root:
             info = code_info(outer)
@@ -89,20 +96,28 @@ class Tape:
                     user, is_set = outer, errstate is not self.ambient
                     self.sites = info.sites_under(outer, _settings()) if is_set else info.sites
                     site = self.sites[outer.f_lasti]
-                    if info.tested_by_is:
-                        cacheable = False
-                        if outer.f_lasti in info.tested_by_is:
-                            self.refuse(
-                                "this result is tested with `is`, but is known only when the "
-                                "function runs. Test it in an op, or after the call"
-                            )
+                if id(outer.f_code) not in asked:
+                    asked = self.read_code(frame)
                 if info.guards:
                     cacheable = cacheable and outer is not user
                     self.check_guard(info.guard_at(outer.f_lasti), op)
             outer = outer.f_back
-        self.frame = frame if cacheable and op is None else None
+        here = asked.get(id(user.f_code))
+        self.asked = here.get(user.f_lasti) if here else None
+        self.frame = frame if cacheable and op is None and not here else None
         self.errstate = errstate
         return site or code_info(frame).sites[frame.f_lasti]
+
+    def read_code(self, frame: FrameType | None) -> dict[int, Asked]:
+        """Find what the code from `frame` up to the body asks of results, on first sight of it."""
+        start, frames = time.perf_counter(), []
+        while frame is not None and frame is not self.root:
+            if not code_info(frame).is_ours:
+                frames.append(frame)
+            frame = frame.f_back
+        asked = self.questions.learn(frames)
+        self.seconds_reading += time.perf_counter() - start
+        return asked
 
     def check_guard(self, guard: Guard, op: str | None) -> None:
         if op is not None and guard:
@@ -199,12 +214,12 @@ class Tape:
 def _user_line(root: FrameType | None) -> str:
     """Return the line that called into aiorun, or into the library that did."""
     frame = sys._getframe(1)
-    while frame.f_back and (code_info(frame).is_ours or _is_library(frame, root)):
+    while frame.f_back and (code_info(frame).is_ours or is_library(frame, root)):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
-def _is_library(frame: FrameType, root: FrameType | None) -> bool:
+def is_library(frame: FrameType, root: FrameType | None) -> bool:
     """The body itself is the user's, even in an installed package."""
     from aiorun.workers.by_value import is_users_module
 

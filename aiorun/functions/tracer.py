@@ -9,6 +9,7 @@ from numpy import ndarray
 from aiorun import borrowing
 from aiorun.functions.graph import INPUT, Graph
 from aiorun.functions.nests import Nest, restore, scan
+from aiorun.functions.questions import Questions
 from aiorun.functions.recorder import Recorder
 from aiorun.functions.shapes import UNKNOWN
 from aiorun.functions.tape import to_program
@@ -21,7 +22,7 @@ class _Tracer(Recorder):
     """Records for later calls, which share nothing with this one but constants."""
 
     def __init__(self, name: str) -> None:
-        Recorder.__init__(self, name)
+        Recorder.__init__(self, name, Questions())
         self.parameters: dict[int, str] = {}  # by reference
         self.has_returned = False
 

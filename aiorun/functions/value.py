@@ -1,5 +1,6 @@
 """`Value`: what a function's body holds in place of an array or an op's result."""
 
+import abc
 import copy
 import dis
 import functools
@@ -11,7 +12,8 @@ import numpy as np
 
 from aiorun.errors import FailedPreconditionError
 from aiorun.functions import object_kernels, shapes
-from aiorun.functions.bytecode import unpacking_count
+from aiorun.functions.bytecode import code_info, unpacking_count
+from aiorun.functions.questions import MATCHES_SEQUENCE
 from aiorun.functions.recording_state import recorder
 from aiorun.functions.tape import current_errstate
 from aiorun.graph import numpy_kernels
@@ -37,6 +39,15 @@ class Value:
     __slots__ = ("_reference", "_tape")
     _tape: "Recorder"
     _reference: int
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """What `isinstance` and `case str()` go by, once the real type has not matched."""
+        frame = _getframe(1)
+        tape: Recorder | None = recorder.get()
+        if tape is None or tape.root is None or code_info(frame).is_ours or tape is not self._tape:
+            return type(self)
+        return tape.class_of(self, frame)
 
     def catch(self, types: type[Exception] | tuple[type[Exception], ...], default: Any) -> Any:
         """Return this value, or `default` if computing it raises one of `types`.
@@ -279,6 +290,8 @@ def _binary(kernel: Kernel, reflected: bool = False) -> Callable[[Value, Any], A
             site = tape.sites[frame.f_lasti]
         else:
             site = tape.locate(frame)
+            if tape.asked:
+                return tape.record(kernel, frame, *((other, self) if reflected else (self, other)))
         a = self._reference
         b = other._reference if type(other) is Value and other._tape is tape else tape.refer(other)
         value = Value()
@@ -324,6 +337,9 @@ def _install() -> None:
             members[name] = property(functools.partial(_Method, name))
     for name, member in members.items():
         setattr(Value, name, member)
+    # Newer NumPy lets `case [a, b]` match an array. Unlike `Sequence.register`, this does no more.
+    flags = np.ndarray.__flags__ & MATCHES_SEQUENCE
+    abc.ABCMeta("MatchedAsArray", (), {"__abc_tpflags__": flags}).register(Value)
 
 
 _install()
