@@ -5,14 +5,14 @@ import time
 from typing import Any
 
 from aiorun import tracing
-from aiorun.functions.plan import Plan
+from aiorun.functions.plan import Plan, Views, note_view
 from aiorun.functions.scheduler import OP_OVERHEAD, Scheduler
 from aiorun.graph.costs import LONGEST_TURN
 from aiorun.runtime import current_runtime
 
 
-async def execute(plan: Plan, inputs: list[Any]) -> Any:
-    """Return the plan's output for `inputs`."""
+async def execute(plan: Plan, inputs: list[Any], handed: Views | None = None) -> Any:
+    """Return the plan's output for `inputs`. Add the read-only views that ops get to `handed`."""
     runtime = current_runtime()
     values = inputs + plan.blank
     done, spent = 0, 0.0
@@ -29,6 +29,8 @@ async def execute(plan: Plan, inputs: list[Any]) -> Any:
                     values[step] = await plan.calls[step](args)
                 elif (cost := kernel.cost(args)) <= kernel.cheap:
                     values[step] = plan.calls[step](args)
+                    if step in plan.handed:
+                        note_view(values[step], handed)
                 else:
                     break
             except Exception as error:
@@ -44,7 +46,7 @@ async def execute(plan: Plan, inputs: list[Any]) -> Any:
                 await asyncio.sleep(0)
         if done < len(plan.steps):
             args = []  # or the last operands would outlive their use
-            await Scheduler(plan, values, runtime).run(done)
+            await Scheduler(plan, values, runtime, handed).run(done)
     finally:
         if start is not None:
             tracing.emit("function", plan.name, start)

@@ -17,6 +17,7 @@ from aiorun.functions.executor import execute
 from aiorun.functions.graph import Graph
 from aiorun.functions.nests import leaves
 from aiorun.functions.op import Op, mark_as_coroutine_function
+from aiorun.functions.plan import Views
 from aiorun.functions.plan_cache import CacheInfo, PlanCache, Planner
 from aiorun.functions.questions import Questions
 from aiorun.functions.recorder import Recorder
@@ -76,6 +77,7 @@ class Function(Generic[R]):
 
     async def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         runtime, tape = current_runtime(), Recorder(self.name, self._questions)
+        handed: Views = []
         try:
             start = time.perf_counter()
             output = tape.run(self.fn, args, kwargs)
@@ -88,9 +90,9 @@ class Function(Generic[R]):
                 size = len(tape.inputs) + size_with_callees([entry[0] for entry in tape.entries])
                 planner = self._plans.put(key, Planner(build, size, runtime.optimizer))
             if planner.plan is not None:
-                result = await execute(planner.plan, tape.inputs)
+                result = await execute(planner.plan, tape.inputs, handed)
             else:
-                result = await planner.run_early(tape.inputs, runtime)
+                result = await planner.run_early(tape.inputs, handed, runtime)
             if tape.error is not None:
                 raise tape.error
             if tape.borrowed:
@@ -101,6 +103,9 @@ class Function(Generic[R]):
             raise
         finally:
             tape.error = None  # its traceback holds this frame
+            if handed:
+                views = [view() for view in handed]
+                borrowing.unlock_views(views, tape.borrowed, leaves((args, kwargs)))
             borrowing.give_back(tape.borrowed)
 
     def _warn_of_slow_body(self, seconds: float, nodes: int) -> None:

@@ -17,6 +17,7 @@ from aiorun.functions.executor import execute
 from aiorun.functions.nests import Nest, leaves, scan
 from aiorun.functions.object_kernels import CHECK_ARGUMENT, check_argument
 from aiorun.functions.op import mark_as_coroutine_function
+from aiorun.functions.plan import Views
 from aiorun.functions.plan_cache import Planner
 from aiorun.functions.recorder import Recorder
 from aiorun.functions.recording_state import recorder
@@ -66,6 +67,7 @@ class Graph(Program):
 
     async def _run(self, inputs: list[Any]) -> Any:
         borrowed: list[Any] = []
+        handed: Views = []
         runtime = current_runtime()
         planner: Planner | None = vars(self)["_planner"]
         if planner is None or not planner.suits(runtime.optimizer):
@@ -77,9 +79,9 @@ class Graph(Program):
                 if isinstance(argument, ndarray):
                     inputs[position] = borrowing.borrow(argument, borrowed)
             if planner.plan is not None:
-                result = await execute(planner.plan, inputs)
+                result = await execute(planner.plan, inputs, handed)
             else:
-                result = await planner.run_early(inputs, runtime)
+                result = await planner.run_early(inputs, handed, runtime)
             if borrowed:
                 borrowing.unlock_views(leaves(result), borrowed, leaves(inputs))
             return result
@@ -87,6 +89,8 @@ class Graph(Program):
             borrowing.explain(raised)
             raise
         finally:
+            if handed:
+                borrowing.unlock_views([view() for view in handed], borrowed, leaves(inputs))
             borrowing.give_back(borrowed)
 
     def _record_call(self, tape: Recorder, inputs: list[Any]) -> Any:

@@ -1,17 +1,27 @@
 """A graph with its kernels bound and its dependencies counted, ready to run any number of times."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
+from numpy import ndarray
+
 from aiorun import tracing
-from aiorun.graph.analysis import catchable
+from aiorun.graph.analysis import catchable, sharing_memory
 from aiorun.graph.kernel import Constant, Form, Kernel
 from aiorun.graph.ordering import control_dependencies
 from aiorun.graph.program import Call, Program, checked
 from aiorun.graph.site import Site, Step
 
 Execute = Callable[["Plan", list[Any]], Any]
+Views = list[weakref.ref[Any]]
+
+
+def note_view(result: Any, views: Views | None) -> None:
+    """Add `result` if it may be read-only for being a view of a borrowed array."""
+    if views is not None and isinstance(result, ndarray) and not result.flags.writeable:
+        views.append(weakref.ref(result))
 
 
 class Plan:
@@ -30,6 +40,7 @@ class Plan:
         blank: The values of a new run, after its inputs: constants, and None for each step.
         line: The first steps, for as long as running them one after another loses nothing.
         roots: The steps that wait for none.
+        handed: The NumPy steps whose results may get to an op, which could keep them.
     """
 
     def __init__(
@@ -41,6 +52,12 @@ class Plan:
         self.nodes = nodes
         self.output = program.output
         self.catchable = catchable(program)
+        given = [source for node in nodes if node.kernel.is_async for source in node.inputs]
+        self.handed = {
+            step
+            for step in sharing_memory(program, given)
+            if not nodes[step].kernel.is_async and nodes[step].kernel.aliases != ()
+        }
         self.blank = [
             node.kernel.value if isinstance(node.kernel, Constant) else None
             for node in nodes[len(program.inputs) :]

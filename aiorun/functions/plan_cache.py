@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from aiorun.config import OptimizerConfig
 from aiorun.errors import DeadlineExceededError
 from aiorun.functions.executor import execute
-from aiorun.functions.plan import Plan
+from aiorun.functions.plan import Plan, Views
 from aiorun.graph.program import Program
 from aiorun.optimizer.driver import optimize
 from aiorun.optimizer.registry import select_passes
@@ -42,7 +42,7 @@ class Planner:
     def suits(self, config: OptimizerConfig) -> bool:
         return config is self.config or config == self.config
 
-    async def run_early(self, inputs: list[Any], runtime: Runtime) -> Any:
+    async def run_early(self, inputs: list[Any], handed: Views, runtime: Runtime) -> Any:
         """Run the graph, for a caller that finds no final plan."""
         is_large = self.size > _LARGE
         draft = self.draft or (
@@ -54,7 +54,7 @@ class Planner:
         if self.error is not None:
             raise self.error.with_traceback(None)
         try:
-            return await execute(self.plan or draft[1], inputs)
+            return await execute(self.plan or draft[1], inputs, handed)
         finally:
             if is_large and not runtime.closed:  # only now, as the two would contend for the GIL
                 self.start_optimizing(draft, runtime)

@@ -20,7 +20,7 @@ from typing import Any
 from aiorun import tracing
 from aiorun.cancellation import CancelToken, current_token
 from aiorun.errors import FailedPreconditionError
-from aiorun.functions.plan import Plan
+from aiorun.functions.plan import Plan, Views, note_view
 from aiorun.functions.questions import CHECK
 from aiorun.graph.costs import LONGEST_TURN, WORTH_SHARING
 from aiorun.graph.kernel import CATCH, ITEM, SKIPPED
@@ -35,8 +35,11 @@ _LONGEST_SHIFT = 0.02  # seconds on a pool thread, before other callers get thei
 class Scheduler:
     """Pool threads share the counts and stacks with the loop, under `lock`, but not the tasks."""
 
-    def __init__(self, plan: Plan, values: list[Any], runtime: Runtime) -> None:
+    def __init__(
+        self, plan: Plan, values: list[Any], runtime: Runtime, handed: Views | None
+    ) -> None:
         self.plan = plan
+        self.handed = handed
         self.values = values
         self.runtime = runtime
         self.loop = asyncio.get_running_loop()
@@ -238,6 +241,8 @@ class Scheduler:
             self.runtime.report_placement(f"{kernel.name} in {plan.name}", device, reason)
 
     def finish(self, step: int, result: Any) -> None:
+        if step in self.plan.handed:
+            note_view(result, self.handed)
         with self.lock:
             self.tokens.pop(step, None)
             self.load -= self.costs.pop(step, 0)

@@ -468,6 +468,29 @@ async def test_a_returned_view_is_writable_unless_its_owner_said_otherwise():
     assert not view.flags.writeable
 
 
+@pytest.mark.parametrize("fails", [False, True])
+async def test_a_view_that_an_op_was_handed_is_writable_once_the_call_ends(fails):
+    kept = []
+
+    @aiorun.op(concurrent=True)
+    async def keep(views):
+        assert not any(view.flags.writeable for view in views)
+        kept.extend(views)
+
+    @aiorun.function
+    def body(x):
+        left, right = np.split(x, 2)
+        keep([x[1:], x.T[0], left, np.diagonal(x)])
+        keep([right])
+        return reject(x) if fails else None
+
+    for call in body, body, body.trace(matrix()):
+        with pytest.raises(ValueError) if fails else contextlib.nullcontext():
+            await call(matrix())
+        assert [view.flags.writeable for view in kept] == [True, True, True, False, True]
+        kept.clear()
+
+
 @pytest.mark.filterwarnings("ignore:you are shuffling")
 async def test_a_shuffle_is_refused_rather_than_left_to_repeat_rows():
     with pytest.raises(TypeError, match="permutation"):
