@@ -96,13 +96,16 @@ class Flow:
         self.links = Links()
         self.calls: list[Call] = []
         self.questions: list[Question] = []
-        self.class_readers: set[Place] = set()  # `isinstance`, `case str()` and `.__class__`
+        # Each `isinstance`, `case str()` and `.__class__`, with the globals that name its classes.
+        self.class_tests: dict[Place, list[str]] = {}
         self.arithmetic: set[Place] = set()  # the results of operators
         self.result_at: dict[int, Place] = {}  # for each value of `frame.f_lasti`
 
         self._shared = {*code.co_cellvars, *code.co_freevars}
         self._stack: list[Places] = []
         self._constants: dict[Places, Any] = {}
+        self._spelt: dict[Places, list[str]] = {}  # `np.ndarray`, `(a, b)` and `a | b`
+        self._types: dict[Places, Question] = {}  # by the result of each `type(x)`
         self._keywords: tuple[str, ...] = ()
         # What each variable was given, until it is given something else.
         self._first: dict[Place, Places] = {self.variable(name): () for name in parameters(code)}
@@ -146,12 +149,14 @@ class Flow:
                     self._first[variable] = () if variable in self._first else value
         elif name == "LOAD_GLOBAL":
             stack += [(step.argval,), ()][:growth]
+            self._spelt[step.argval,] = [step.argval]
         elif name in ("LOAD_ATTR", "LOAD_METHOD"):
             [owner] = self._pop()
             links.take(owner, *here)
             stack += [(f".{step.argval}", *here), owner][: growth + 1]
+            self._spelt[self._peek(growth + 1)] = [f"{n}.{step.argval}" for n in self._spell(owner)]
             if step.argval == "__class__":
-                self.class_readers.update(here)
+                self.class_tests[here[0]] = []
         elif name in ("STORE_GLOBAL", "STORE_ATTR"):
             links.assign(self._pop(-growth)[0], "." * (name == "STORE_ATTR") + step.argval)
         elif name == "LOAD_CONST":
@@ -180,10 +185,13 @@ class Flow:
             links.put(self._peek(2), here)
             stack.append(here)
         elif name.startswith(("BUILD_", "MATCH_CLASS")):
-            links.put(_flatten(self._pop(1 - growth)), here)
+            operands = self._pop(1 - growth)
+            links.put(_flatten(operands), here)
             stack.append(here)
             if name == "MATCH_CLASS":
-                self.class_readers.update(here)
+                self.class_tests[here[0]] = self._spell(operands[1])
+            elif name == "BUILD_TUPLE":
+                self._spelt[here] = self._spell(*operands)
         elif name in _ADDING:
             items = (*_flatten(self._pop(-growth)), *here)
             links.put(items, self._peek(number))
@@ -194,6 +202,8 @@ class Flow:
             operands = self._pop(1 - growth)
             if name != "BINARY_SUBSCR" and step.argrepr != "[]":
                 self.arithmetic.update(here)
+            if step.argrepr == "|":
+                self._spelt[here] = self._spell(*operands)
             if name.startswith("BINARY_"):
                 links.take(_flatten(operands), *here)
                 for place in operands[0]:
@@ -234,12 +244,21 @@ class Flow:
         lower, upper = self._pop(2)  # the callee and an empty slot, or a method and its object
         callee, receiver = (lower, upper) if lower else (upper, ())
         if callee == ("isinstance",):
-            self.class_readers.add(result)
+            self.class_tests[result] = self._spell(*arguments[1:])
         elif callee == ("type",) and len(arguments) == 1:
             self._ask("type", arguments[0], step)
+            self._types[result,] = self.questions[-1]
         else:
+            # `type(items)(...)` decides nothing, and fails aloud on a `Value`.
+            if callee in self._types:
+                self.questions = [q for q in self.questions if q is not self._types[callee]]
             self.calls.append(Call(callee, receiver, arguments, keywords, unpacked, result))
         self._stack.append((result,))
+
+    def _spell(self, *parts: Places) -> list[str]:
+        """Return the dotted names of globals that make up `parts`, unless anything else does."""
+        names = [self._spelt.get(part, []) for part in parts]
+        return [name for group in names for name in group] if all(names) else []
 
     def _ask(self, asked: str, subject: Places, step: dis.Instruction) -> None:
         given = self._first.get(subject[0], subject) if len(subject) == 1 else subject

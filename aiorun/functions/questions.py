@@ -140,8 +140,15 @@ _ANSWERS_OTHERWISE: dict[str, Callable[[Any], Any]] = {
 _WORDS = {"type": "type", "sequence": "match", "mapping": "match"}
 
 
-def _check(result: Any, asked: str, line: str, assumed: type | None = None) -> None:
-    if type(result) is not assumed if assumed else _ANSWERS_OTHERWISE[asked](result):
+def _check(result: Any, asked: str, line: str, guess: tuple[Any, Any] | None = None) -> None:
+    """For `isinstance`, `guess` has what `result` was taken for, and the classes if known."""
+    if guess is None:
+        is_wrong = _ANSWERS_OTHERWISE[asked](result)
+    elif guess[1]:
+        is_wrong = isinstance(result, guess[1]) != isinstance(*guess)
+    else:
+        is_wrong = type(result) is not type(guess[0])
+    if is_wrong:
         found = repr(result) if result is None or type(result) is bool else type(result).__name__
         raise TypeError(
             f"{line}: `{_WORDS.get(asked, asked)}` may be applied here to a result that the body "

@@ -1,6 +1,7 @@
 """Runs a function's body on `Value`s, and takes down what it does."""
 
 import collections
+import functools
 import sys
 import types
 from collections.abc import Callable
@@ -117,8 +118,7 @@ class Recorder(Tape):
 
     def class_of(self, value: Value, frame: FrameType) -> type:
         """Return the class of what `value` stands for, if that is what `frame` is asking."""
-        flow = flow_of(frame.f_code)
-        if not (flow.result_at[frame.f_lasti] in flow.class_readers or _passes_question_on(frame)):
+        if _classes_named(frame) is None and not _passes_question_on(frame):
             return type(value)  # compiled code asks, and might go on to read it as an array
         while frame.f_back and _passes_question_on(frame):
             frame = frame.f_back
@@ -133,11 +133,12 @@ class Recorder(Tape):
         if known is shapes.UNKNOWN and is_library(frame, self.root):
             return type(value)  # it asks of everything, and goes on to work with a `Value`
         # A guess. A stand-in with no dimensions is usually for a scalar, but may be for an array.
-        assumed: type = ndarray if known is shapes.UNKNOWN else known.dtype.type
+        example = shapes.hollow((1,), float) if known is shapes.UNKNOWN else known[()]
         site = code_info(frame).sites[frame.f_lasti]
-        operands = map(self.add_input, ("isinstance", str(site), assumed))
+        classes = tuple(_look_up(name, frame) for name in _classes_named(frame) or ())
+        operands = map(self.add_input, ("isinstance", str(site), (example, classes)))
         self.append(CHECK, site, reference, *operands)
-        return assumed
+        return type(example)
 
     def record_effect(self, name: str, frame: FrameType, fn: Any, args: Any, kwargs: Any) -> Any:
         self.locate(frame, name)
@@ -243,6 +244,18 @@ class Recorder(Tape):
         if relies_on_shape and known is not shapes.UNKNOWN:
             self.shapes_used.add(reference)
         return known
+
+
+def _classes_named(frame: FrameType) -> list[str] | None:
+    """Return None unless `frame` is testing a class, and [] if it is not plain against which."""
+    flow = flow_of(frame.f_code)
+    return flow.class_tests.get(flow.result_at[frame.f_lasti])
+
+
+def _look_up(dotted: str, frame: FrameType) -> Any:
+    name, *attributes = dotted.split(".")
+    found = frame.f_globals[name] if name in frame.f_globals else frame.f_builtins[name]
+    return functools.reduce(getattr, attributes, found)
 
 
 def _passes_question_on(frame: FrameType) -> bool:

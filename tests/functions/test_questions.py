@@ -253,9 +253,10 @@ def matches_a_pair(value):
         (lambda value: value is Status.OK, [Status.OK]),  # asks
         (lambda value: value is MISSING, [MISSING]),  # asks
         (lambda value: isinstance(value, str), ["text"]),  # asks
-        (lambda value: isinstance(value, int | np.ndarray), [1, "text"]),  # asks
+        (lambda value: isinstance(value, int | np.ndarray), ["text"]),  # asks
         (lambda value: isinstance(value, collections.abc.Mapping), [{}]),  # asks
         (lambda value: isinstance(value, numbers.Real), [1.0]),  # asks
+        (lambda value, kind=str: isinstance(value, kind), ["text"]),  # asks
         (lambda value: value.__class__ is str, ["text"]),  # asks
         (lambda value: type(value) is str, ["text"]),  # asks
         (lambda value: type(value) in (int, float), [1]),  # asks
@@ -287,6 +288,23 @@ async def test_results_of_numpy_graphs_and_catch_are_checked_too():
         lambda x: (or_default(echo(None)) + x).catch(Exception, 0),
     ):
         await assert_refused(aiorun.function(body)(np.ones(2)))
+
+
+def doubled(tree):
+    if isinstance(tree, list | tuple):
+        return type(tree)(map(doubled, tree))
+    if isinstance(tree, (collections.abc.Mapping, set)):
+        raise NotImplementedError
+    match tree:
+        case Reply():
+            raise NotImplementedError
+    return tree * 2
+
+
+@pytest.mark.parametrize("result", [1.5, "text", np.ones(2)])
+async def test_isinstance_passes_any_result_that_gives_an_arrays_answer(result):
+    function = aiorun.function(lambda: doubled([echo(result), (echo(result),)]))
+    np.testing.assert_equal(await function(), doubled([result, (result,)]))
 
 
 async def test_a_sequence_pattern_is_never_passed_over():
