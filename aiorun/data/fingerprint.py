@@ -205,6 +205,10 @@ def _parts(value: Any) -> Any:
             return [value.__func__, value.__self__]
         case types.BuiltinMethodType() | types.MethodWrapperType():
             return [value.__qualname__, value.__self__]
+        case types.GetSetDescriptorType():
+            return [value.__qualname__]
+        case types.CellType():
+            return [value.cell_contents]
         case staticmethod() | classmethod():
             return [value.__func__]
         case property():
