@@ -356,7 +356,7 @@ async def test_a_huge_graph_runs_at_once_and_is_optimized_meanwhile(shape, count
     async def heartbeat():
         while True:
             next(ticks)
-            await asyncio.sleep(0.001)
+            await asyncio.sleep(0)
 
     ticker = asyncio.create_task(heartbeat())
     assert await function(np.zeros(1), count) == count
