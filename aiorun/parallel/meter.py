@@ -134,6 +134,11 @@ class _Usage:
         return process / span, max(0, process - ours) / span if self.threads else 0
 
 
+def busy_time() -> float:
+    """Return the seconds that this thread has computed, or would have if it had had a core."""
+    return time.thread_time() + _run_queue_delay()
+
+
 def has_gil() -> bool:
     return sys.version_info < (3, 13) or sys._is_gil_enabled()
 

@@ -378,19 +378,19 @@ async def test_a_large_scan_is_not_saved_past_an_error_that_nobody_has_had():
 async def test_a_timed_batch_that_left_short_resumes_after_it():
     release = asyncio.Event()
 
-    async def slow_third(x):
-        if x == 2:
+    async def slow_second(x):
+        if x == 1:
             await release.wait()
         return x
 
     def make():
-        return Dataset.range(5).map(slow_third).map(tally).batch(5, timeout=0.01).unbatch()
+        return Dataset.range(5).map(slow_second).map(tally).batch(5, timeout=0.01).unbatch()
 
     tally = Tally()
     async with make().iterator() as it:
-        head = await read(it, 2)
+        head = await read(it, 1)
         release.set()
-        await until(lambda: tally.count == 3)  # the pull that was too late has gone on
+        await until(lambda: tally.count == 2)  # the pull that was too late has gone on
         state = await it.save()
     tally = Tally()
     assert head + await outcomes(make(), state=state) == [101 * x + 1 for x in range(5)]

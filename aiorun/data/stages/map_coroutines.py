@@ -16,11 +16,13 @@ from aiorun.data.places import LOOP, check_own, move_to
 from aiorun.data.run import Context
 from aiorun.data.stages.map_ordered import MapStage
 from aiorun.data.stages.read_ahead import Slot
+from aiorun.parallel.meter import busy_time
 
 if TYPE_CHECKING:
     from aiorun.data.stages.map import Map
 
 _PENDING: Any = object()
+_TIMING_INTERVAL = 0.01  # seconds: asking how busy the loop is takes several system calls
 
 
 class _Run:
@@ -50,7 +52,7 @@ class CoroutineMapStage(MapStage):
         self._passing = False  # `_pass_on` is due to be called
 
     def begin(self) -> None:
-        self._loop_clock = time.thread_time()
+        self._timed_at, self._loop_clock = time.perf_counter(), busy_time()
         self.spawn(self._feed)
 
     def is_wanted(self) -> bool:
@@ -142,11 +144,15 @@ class CoroutineMapStage(MapStage):
                 break
             self._runs.popleft()
         self.exhausted = self._input_ended and not self._runs
-        before, self._loop_clock = self._loop_clock, time.thread_time()
-        self.runner.loop_seconds += self._loop_clock - before
+        self._time_loop()
         self._hire()
         self.room.notify()
         self.announce()
+
+    def _time_loop(self) -> None:
+        if (now := time.perf_counter()) - self._timed_at > _TIMING_INTERVAL:
+            self._timed_at, before, self._loop_clock = now, self._loop_clock, busy_time()
+            self.runner.loop_seconds += self._loop_clock - before
 
     def _publish(self, run: _Run, start: int, stop: int) -> None:
         chunk, nbytes = run.chunk.part(start, stop), 0
