@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from aiorun.cancellation import CancelToken
-from aiorun.errors import fatal, name_of
+from aiorun.errors import contain, fatal, name_of
 from aiorun.runtime import current_runtime
 from aiorun.workers import role
 from aiorun.workers.slots import Slots
@@ -41,9 +41,8 @@ class Setup:
                     assert self.fn is not None
                     try:
                         self._result = self.fn()
-                    except Exception as error:
-                        fatal(error)
-                        raise
+                    except BaseException as error:  # `sys.exit` too
+                        raise fatal(contain(error))  # noqa: B904
                     self.ready = True
         return self._result
 

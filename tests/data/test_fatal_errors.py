@@ -90,6 +90,12 @@ async def test_a_setup_that_fails(on, op_options, map_options):
         await skipping(fn, **map_options)
 
 
+@pytest.mark.parametrize("on", ["loop", "thread", "process"])
+async def test_a_setup_that_exits(on):
+    with pytest.raises(RuntimeError, match="SystemExit"):
+        await skipping(aiorun.op(lambda model, n: n, setup=sys.exit, on=on))
+
+
 @pytest.mark.parametrize("options", [{}, {"timeout": 30}])
 async def test_a_setup_that_kills_its_worker(options):
     fn = aiorun.op(lambda model, n: n, setup=lambda: os._exit(9), on="process", **options)
