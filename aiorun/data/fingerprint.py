@@ -4,6 +4,7 @@ When in doubt it differs, which only costs a pass. What lies outside the process
 installed libraries, are left to the cache's key.
 """
 
+import asyncio
 import contextlib
 import copyreg
 import functools
@@ -52,12 +53,13 @@ _BUILT_IN = frozenset({list, tuple, dict, set, frozenset})
 # Packages, modules and classes whose objects only schedule, connect or report. They decide no
 # result, and they change as they are used. Anything that is not listed counts.
 _MACHINERY = re.compile(
-    r"""( _abc | _thread | threading | asyncio.locks | asyncio.unix_events | uvloop
-    | anyio._backends | anyio._core._synchronization | multiprocessing.synchronize
+    r"""( _abc | _thread | threading | asyncio.locks | asyncio.unix_events | uvloop | filelock
+    | anyio._backends | anyio._core._synchronization | multiprocessing.(synchronize|queues|pool)
     | concurrent.futures.(thread|process) | aiorun.(runtime|workers)
-    | socket.socket | ssl.SSLContext | urllib3._collections | aiohttp.connector
+    | socket.socket | ssl.SSLContext | urllib3.(_collections|connection) | aiohttp.connector
     | httpcore2?.(Async)?ConnectionPool | httpx2?._client.ClientState | botocore.(hooks|loaders)
-    | tqdm | rich.(console|progress) | loguru | prometheus_client | opentelemetry
+    | tqdm | rich.(console|progress) | loguru | prometheus_client | opentelemetry | psutil
+    | _csv.writer | _json | numpy.lib._npyio_impl.BagObj
     )\b""",
     re.VERBOSE,
 )
@@ -119,7 +121,7 @@ class _Hasher:
             write(value if kind is bytes and len(value) > _STEP else ascii(value).encode())
         elif issubclass(kind, np.ndarray) and not value.dtype.hasobject:
             write(f"{value.dtype.descr} {value.shape}".encode())
-            if kind is not np.ndarray:  # it may have a mask, or a unit
+            if kind not in (np.ndarray, np.memmap):  # it may have a mask, or a unit
                 self._write(getattr(value, "__dict__", None), write)
             rows = np.atleast_1d(np.asarray(value))
             step = 1 + len(rows) * (1 << 20) // (rows.nbytes + 1)
@@ -189,6 +191,8 @@ def _by_column(items: Any) -> Iterator[Any]:
 def _parts(value: Any) -> Any:
     """Return what stands for `value`, if its pickle would not do."""
     match value:
+        case _ if _MACHINERY.match(_full_name(type(value))):
+            return []
         case types.FunctionType():
             return _function_parts(value)
         case types.CodeType():
@@ -223,6 +227,8 @@ def _parts(value: Any) -> Any:
             return list(value)  # type: ignore[arg-type]
         case weakref.ref():
             return [value()]
+        case asyncio.Future():  # `result()` would raise, or mark an error as seen
+            return [value._result]  # type: ignore[attr-defined]
         case ContextVar():
             return [value.name, value.get(None)]
         case struct.Struct():
@@ -245,8 +251,10 @@ def _parts(value: Any) -> Any:
             return [_file_stamp(getattr(value, "name", ""))]
         case io.IOBase() if value.closed or not value.readable():
             return []
-        case _ if _MACHINERY.match(_full_name(type(value))):
-            return []
+        case _ if type(value).__module__ in ("botocore.client", "aiobotocore.client"):
+            # A client's other attributes differ on each run, and change as it is used.
+            meta = getattr(value, "meta", value)
+            return [getattr(meta, name, None) for name in ("endpoint_url", "region_name")]
         case Op():
             return [value.fn, value.setup]
         case Function() | Setup():

@@ -1,10 +1,14 @@
 """`cache`: what is served from it, and what never is."""
 
+import asyncio
 import collections
+import csv
 import dataclasses
 import functools
 import hashlib
 import importlib
+import io
+import json
 import operator
 import os
 import queue
@@ -17,10 +21,12 @@ import threading
 import types
 import weakref
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 
+import botocore.session
 import httpx
 import numpy as np
+import psutil
 import pytest
 
 from aiorun import (
@@ -187,6 +193,11 @@ def with_future(table):
     return lambda x: future.result()[x]
 
 
+def with_asyncio_future(table):
+    (future := asyncio.Future()).set_result(table)
+    return lambda x: future.result()[x]
+
+
 def with_queue(table):
     (waiting := queue.Queue()).put(table)
     return lambda x: waiting.queue[0][x]
@@ -218,6 +229,7 @@ READERS = {
     "frompyfunc": lambda table: through(np.frompyfunc(lambda x: table[x], 1, 1)),
     "vectorize": lambda table: through(np.vectorize(lambda x: table[x], otypes=[int])),
     "future": lambda table: through(with_future(table)),
+    "asyncio future": lambda table: through(with_asyncio_future(table)),
     "queue": lambda table: through(with_queue(table)),
     "weak reference": lambda table: through(with_weak_reference(table)),
     "dict view": lambda table: through(
@@ -255,6 +267,48 @@ def test_a_client_counts_by_its_settings_and_not_by_its_use(path):
             dataset = through(lambda _, client=client: pool and client.headers["language"])
             assert list(dataset.cache(path, key="a")) == [language] * 2
         files.append(path.stat().st_ino)
+    assert files[0] == files[1]
+
+
+def test_an_s3_client_counts_by_its_endpoint_and_not_by_its_use_or_credentials(path):
+    session, files = botocore.session.get_session(), []
+    for port, secret in (1, "a"), (1, "b"), (2, "b"):
+        client = session.create_client(
+            "s3",
+            "us-east-1",
+            endpoint_url=f"http://127.0.0.1:{port}",
+            aws_access_key_id="dummy",
+            aws_secret_access_key=secret,
+        )
+        dataset = through(lambda _, client=client: client.meta.endpoint_url[-1])
+        assert list(dataset.cache(path, key="a")) == [str(port)] * 2
+        files.append(path.stat().st_ino)
+    assert files[0] == files[1]
+
+
+@pytest.mark.parametrize("suffix", ["npy", "npz"])
+def test_arrays_that_stay_in_their_file_count_like_any_other(path, tmp_path, suffix):
+    file, files = tmp_path / f"table.{suffix}", []
+    for table in [5, 6], None, [5, 7, 8]:
+        if table:
+            (np.save if suffix == "npy" else np.savez)(file, last := table)
+        with ExitStack() as stack:
+            held = np.load(file, mmap_mode="r")
+            held = {"arr_0": held} if suffix == "npy" else stack.enter_context(held)
+            dataset = through(lambda x, held=held: int(held["arr_0"][x]))
+            assert list(dataset.cache(path, key="a")) == last[:2]
+        files.append(path.stat().st_ino)
+    assert files[0] == files[1]
+
+
+async def test_what_only_schedules_or_reports_does_not_have_it_made_again(path):
+    files = []
+    for _ in range(2):
+        heartbeat = asyncio.create_task(asyncio.Event().wait())
+        held = heartbeat, json.JSONDecoder(), csv.writer(io.StringIO()), psutil.Process()
+        await through(lambda x, held=held: x).cache(path, key="a").to_list()
+        files.append(path.stat().st_ino)
+        heartbeat.cancel()
     assert files[0] == files[1]
 
 
