@@ -3,7 +3,9 @@
 import contextlib
 import sys
 from collections.abc import Callable, Sequence
+from enum import Enum
 from functools import partial
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,7 @@ from aiorun.graph.purity import all_immutable
 
 _DEPTH = 4  # containers nested deeper than this are not looked into
 _SAMPLE = 3
+_FIXED = (PurePath, Enum)  # not plain data, but nobody changes them
 _FIELDS = 64
 _SMALL_STATE = 128 << 10  # bytes: copying it costs about as much as a hop to a thread
 ATOMS = frozenset({int, float, str, bytes, bool, type(None)})
@@ -72,7 +75,10 @@ def repeated_objects(sources: list[Sequence[Any]]) -> set[int]:
     ids = [np.fromiter(map(id, run), np.uintp, len(run)) for run in runs]
     ordered = np.sort(np.concatenate(ids))
     repeated = set(ordered[1:][ordered[1:] == ordered[:-1]].tolist())
-    found = ([item for item in run if id(item) in repeated] for run in runs)
+    found = (
+        [item for item in run if id(item) in repeated and not isinstance(item, _FIXED)]
+        for run in runs
+    )
     return repeated if repeated and not all(map(all_immutable, found)) else set()
 
 

@@ -251,7 +251,8 @@ class Stream:
         pipeline = type(self.pipeline)(node).bound()
         for each in node.walk():
             if isinstance(each, RandomAccess):
-                each.cardinality()  # files are listed now, since a later stage may open on the loop
+                # Files are listed and lists searched now, since a later stage may open on the loop.
+                _ = each.length, each.repeats
         if self._restored:
             node.load_objects(self.start.objects)
         self.planned = await plan(pipeline, self.run.runtime.optimizer)

@@ -1,11 +1,15 @@
 """Code that changes elements in place gets what a plain loop would, whatever ran ahead."""
 
 import asyncio
+from http import HTTPMethod
+from pathlib import Path
+from threading import get_ident
 
 import numpy as np
 import pytest
 
 from aiorun import Dataset
+from aiorun.data.stages import indexed
 from tests.data.helpers import assert_resumes
 
 AGAIN = {
@@ -53,6 +57,38 @@ async def test_an_object_that_comes_again_is_read_after_the_consumer_has_changed
         seen.append(visits == row["visits"])
         row["visits"] += 1
     assert seen == [True] * 60
+
+
+@pytest.mark.parametrize("size", [3, 7, 19])
+async def test_an_object_in_an_unfinished_batch_is_not_read_again_for_the_next(size):
+    rows = [{"visits": 0} for _ in range(20)]
+    pairs = Dataset.from_iterable(rows * 4).map(lambda row: (row, row["visits"]))
+    async for batch in pairs.batch(size, collate=list):
+        assert all(visits == row["visits"] for row, visits in batch)
+        for row, _ in batch:
+            row["visits"] += 1
+    assert rows == [{"visits": 4}] * 20
+
+
+def test_an_oversampled_list_is_not_read_one_element_at_a_time():
+    rows = [{"n": n} for n in range(1000)]
+    with Dataset.from_iterable(rows * 2).iterator() as it:
+        next(it)
+        assert it.stats().stages[0].elements > 1
+
+
+def test_repeated_paths_and_enum_members_hold_nothing_back():
+    assert "twice" not in Dataset.from_iterable([Path("a"), HTTPMethod.GET] * 2).explain()
+
+
+async def test_a_later_list_is_not_searched_for_repeats_on_the_loop(monkeypatch):
+    threads, search = set(), indexed.repeated_objects
+    monkeypatch.setattr(
+        indexed, "repeated_objects", lambda lists: threads.add(get_ident()) or search(lists)
+    )
+    first = Dataset.range(1).map(asyncio.sleep)
+    assert await first.concatenate(Dataset.from_iterable([{}])).to_list() == [None, {}]
+    assert threads and get_ident() not in threads
 
 
 async def test_a_list_with_repeats_is_resumed_and_may_still_be_read_ahead():

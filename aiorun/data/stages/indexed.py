@@ -94,22 +94,27 @@ class Reader(Source):
 
 
 class OnDemand(Source):
-    """Gives an object that comes twice only when it is asked for."""
+    """Gives an object again only when it is asked for, if the consumer may yet change it."""
 
     node: RandomAccess
 
     def __init__(self, node: RandomAccess, context: Context, state: State) -> None:
         super().__init__(node, context, state)
         self._reader = Reader(node, replace(context, meters={}), state)
+        self._given: set[int] = set()  # ids of repeats that may not have reached the consumer
 
     async def produce(self, need: int) -> None:
         await self.context.run.asked()
         if not await self._reader.fill():
             return self.end()
-        count, repeats = need, self.node.repeats
-        for item in self._reader.upcoming(need + _MOST_UNASKED)[need:]:
-            if id(item) in repeats:
+        count, repeats, given = 0, self.node.repeats, self._given
+        if not self.context.keeps:
+            given.clear()
+        for key in map(id, self._reader.upcoming(need + _MOST_UNASKED)):
+            if key in given and count >= need:
                 break
+            if key in repeats:
+                given.add(key)
             count += 1
         self.emit(self._reader.take(count))
 
