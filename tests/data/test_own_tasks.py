@@ -168,6 +168,22 @@ async def test_a_coroutine_can_reset_what_its_last_call_set():
     assert [current.get() async for _ in Dataset.range(3).map(enter)] == [0, 1, 2]
 
 
+@pytest.mark.parametrize("count", [2, 9])
+async def test_a_blocking_generator_keeps_what_it_sets_until_it_ends_or_is_closed(count):
+    current, after = contextvars.ContextVar("current", default=None), []
+
+    def source():
+        token = current.set("mine")
+        try:
+            yield from (current.get() for _ in range(3))
+        finally:
+            current.reset(token)  # as `np.errstate` does
+            after.append(current.get())
+
+    seen = [x async for x in Dataset.from_generator(source).take(count)]
+    assert (seen, after, current.get()) == (["mine"] * min(count, 3), [None], None)
+
+
 async def test_generators_may_read_one_another_to_any_depth():
     async def plus_one(dataset):
         async for x in dataset:

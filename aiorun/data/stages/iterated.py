@@ -1,13 +1,16 @@
 """Sources that can only be stepped through: iterators and generators, blocking or async."""
 
 import asyncio
+import contextvars
 import inspect
+import operator
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from aiorun.cancellation import current_token
 from aiorun.data.chunk import Chunk, Mark, State, failed
 from aiorun.data.elements import detach
 from aiorun.data.own_task import OwnTask
@@ -91,6 +94,7 @@ class IteratedStage(Source):
         self.in_hand: Chunk | None = None  # if it can be hurried: the chunk that is growing
         self._task: OwnTask | None = None  # an async iterator's: a cancel scope must end in it
         self._thread: OwnThread | None = None  # a blocking one's
+        self._variables: contextvars.Context | None = None  # kept from hop to hop
         self._is_first = not context.run.opened  # later ones reuse the same spare thread
         self._iterator: Any = None
         self._stepping = False
@@ -127,10 +131,11 @@ class IteratedStage(Source):
     async def _step(self, items: list[Any], need: int) -> None:
         iterator, context, is_async = self._iterator, self.context, self._task is not None
         until, hurry = time.perf_counter() + TIME_SLICE, self.hurry
+        call = self._caller()
         while not context.draining:
             self._stepping = True
             try:
-                item = await anext(iterator, _END) if is_async else next(iterator, _END)
+                item = await anext(iterator, _END) if is_async else call(next, iterator, _END)
             except BaseException as error:
                 check_own(error)
                 if not (self._to_skip and isinstance(error, Exception)):
@@ -153,6 +158,13 @@ class IteratedStage(Source):
             if time.perf_counter() > until or context.scope.closed or (hurry and hurry()):
                 return
         self.end()
+
+    def _caller(self) -> Callable[..., Any]:
+        """Return what makes a call in the blocking iterator's context, as part of this hop."""
+        if self._variables is None:
+            return operator.call
+        self._variables.run(current_token.set, current_token.get())
+        return self._variables.run
 
     def _lose_task(self) -> None:
         """End the source: `drain`, or something inside the generator, has cancelled its task."""
@@ -192,7 +204,9 @@ class IteratedStage(Source):
             if not self.context.inner:
                 self.context.run.on_drain.add(self._interrupt)
         else:
-            await move_to(self._thread or self._take_thread())
+            await move_to(thread := self._thread or self._take_thread())
+            if thread.used:  # if not, it runs on the caller's own thread, as in a plain loop
+                self._variables = contextvars.copy_context()
             self._iterator = iter(source)
 
     def _is_ours(self) -> bool:
@@ -244,7 +258,7 @@ class IteratedStage(Source):
 
     def _close_iterator(self) -> None:
         if self._is_ours() and not self._stepping and inspect.isgenerator(self._iterator):
-            self._iterator.close()
+            self._caller()(self._iterator.close)
 
 
 def _mark_by_count(count: int) -> State:
