@@ -1,6 +1,7 @@
 """`@function`: a plain `def` whose calls run as dataflow graphs."""
 
 import functools
+import importlib
 import inspect
 import logging
 import time
@@ -19,10 +20,9 @@ from aiorun.functions.nests import leaves
 from aiorun.functions.op import Op, mark_as_coroutine_function
 from aiorun.functions.plan import Views
 from aiorun.functions.plan_cache import CacheInfo, PlanCache, Planner
-from aiorun.functions.questions import Questions
 from aiorun.functions.recorder import Recorder
 from aiorun.functions.recording_state import recorder
-from aiorun.functions.tape import Entry, to_program
+from aiorun.functions.tape import Entry, KnownChecks, to_program
 from aiorun.functions.tracer import trace
 from aiorun.graph.kernel import Constant, Input, type_of
 from aiorun.graph.program import Program, size_with_callees
@@ -48,11 +48,12 @@ class Function(Generic[R]):
     def __init__(self, fn: Callable[..., R]) -> None:
         _check_body(fn)
         _keep_freed_memory()
+        importlib.import_module("aiorun.workers.by_value")  # or the first call would, on the loop
         functools.update_wrapper(self, fn, updated=())
         self.fn = fn
         self.name = self.__name__ = name_of(fn)
         self._plans = PlanCache()
-        self._questions = Questions()
+        self._checks = KnownChecks()
         mark_as_coroutine_function(self)
 
     def __repr__(self) -> str:
@@ -76,12 +77,12 @@ class Function(Generic[R]):
         return call
 
     async def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        runtime, tape = current_runtime(), Recorder(self.name, self._questions)
+        runtime, tape = current_runtime(), Recorder(self.name, self._checks)
         handed: Views = []
         try:
             start = time.perf_counter()
             output = tape.run(self.fn, args, kwargs)
-            if (seconds := time.perf_counter() - start - tape.seconds_reading) > _SLOW_BODY:
+            if (seconds := time.perf_counter() - start) > _SLOW_BODY:
                 self._warn_of_slow_body(seconds, len(tape.entries))
             key = tuple(map(type_of, tape.inputs)), tuple(tape.entries), output
             planner = self._plans.get(key, runtime.optimizer)

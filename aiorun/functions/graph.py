@@ -94,7 +94,7 @@ class Graph(Program):
             borrowing.give_back(borrowed)
 
     def _record_call(self, tape: Recorder, inputs: list[Any]) -> Any:
-        site, asked = tape.locate(sys._getframe(2), self.name), tape.asked
+        site = tape.locate(sys._getframe(2), self.name)
         references = [tape.refer(argument, site) for argument in inputs]
         for position, source in enumerate(self._inputs):
             given, expected = references[position], (source.name, source.type, source.shape)
@@ -104,8 +104,7 @@ class Graph(Program):
                 continue
             checked = tape.append(CHECK_ARGUMENT, site, given, *map(tape.add_input, expected))
             references[position] = checked._reference
-        value = tape.append(self._call, site, *references)
-        return tape.check(value, asked) if asked else value
+        return tape.check(tape.append(self._call, site, *references))
 
     @functools.cached_property
     def _inputs(self) -> list[Input]:

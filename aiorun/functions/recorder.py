@@ -2,34 +2,40 @@
 
 import collections
 import functools
+import itertools
+import numbers
 import sys
+import traceback
 import types
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from numpy import ndarray
+from numpy import generic, ndarray
 
 from aiorun.config import Effect
 from aiorun.functions import object_kernels, shapes
 from aiorun.functions.bytecode import code_info
-from aiorun.functions.flow import Question, flow_of
+from aiorun.functions.checks import CHECK, Check
+from aiorun.functions.flow import flow_of
+from aiorun.functions.following import Trail, classes_in
 from aiorun.functions.nests import Nest, is_plain_index, leaves, scan
 from aiorun.functions.op import Op
-from aiorun.functions.questions import CHECK, Questions
 from aiorun.functions.recording_state import recorder
-from aiorun.functions.tape import Tape, current_errstate, is_library
+from aiorun.functions.tape import KnownChecks, Tape, current_errstate, is_library
 from aiorun.functions.value import Value, new_value
 from aiorun.graph.costs import SCALARS
-from aiorun.graph.kernel import CATCH, Form, Kernel
+from aiorun.graph.kernel import ITEM, Form, Kernel
 from aiorun.graph.site import NOWHERE, Site
+
+_ARITHMETIC = Form.ELEMENTWISE, Form.SHAPED, Form.REDUCTION, Form.UPDATE
 
 
 class Recorder(Tape):
     """Stands in for ops, and for NumPy, during one run of a body."""
 
-    def __init__(self, name: str, questions: Questions) -> None:
-        Tape.__init__(self, name, questions)
+    def __init__(self, name: str, known_checks: KnownChecks) -> None:
+        Tape.__init__(self, name, known_checks)
         # The arguments' containers, rebuilt to hold `Value`s: each by id, with its original.
         self.rebuilt: dict[int, tuple[Nest, Any]] = {}
         self.packed: dict[int, tuple[Nest, int]] = {}  # containers of `Value`s, by id
@@ -64,9 +70,9 @@ class Recorder(Tape):
     def record(self, kernel: Kernel, frame: FrameType, *operands: Any) -> Any:
         """Add a node for the line that `frame` is running, and return its `Value`."""
         if frame is self.frame and current_errstate() is self.errstate:
-            entry, asked = [kernel, self.sites[frame.f_lasti]], None
+            entry = [kernel, self.sites[frame.f_lasti]]
         else:
-            entry, asked = [kernel, self.locate(frame)], self.asked
+            entry = [kernel, self.locate(frame)]
         for operand in operands:
             if type(operand) is Value and operand._tape is self:
                 entry.append(operand._reference)
@@ -78,7 +84,7 @@ class Recorder(Tape):
         value._tape = self
         value._reference = len(self.entries)
         self.entries.append(tuple(entry))
-        return self.check(value, asked) if asked else value
+        return value if kernel.form in _ARITHMETIC else self.check(value)
 
     def append(self, kernel: Kernel, site: Site, *references: int) -> Value:
         self.entries.append((kernel, site, *references))
@@ -87,7 +93,7 @@ class Recorder(Tape):
     def call_op(self, op: Op[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.root is None:  # a task that the body started, with a copy of its context
             return op.run(*args, **kwargs)
-        site, asked = self.locate(sys._getframe(2), op.name), self.asked
+        site = self.locate(sys._getframe(2), op.name)
         blocks = not op.is_async and op.on != "loop"
         kernel = object_kernels.op_kernel(op.name, op.effect, blocks, tuple(kwargs))
         merges = op.effect is Effect.PURE
@@ -95,50 +101,87 @@ class Recorder(Tape):
             self.shared_input(arg) if merges and type(arg) in SCALARS else self.refer(arg, site)
             for arg in (*args, *kwargs.values())
         ]
-        value = self.append(kernel, site, self.shared_input(op), *references)
-        return self.check(value, asked) if asked else value
+        return self.check(self.append(kernel, site, self.shared_input(op), *references))
 
-    def check(self, value: Value, questions: list[Question]) -> Value:
-        """Refuse the newest step, now or when it has run, if `questions` get a wrong answer."""
-        reference = value._reference
-        kernel, site = self.entries[reference][:2]
-        if self.is_opaque(value) or kernel is CATCH:
-            if any(question.only_of is not None for question in questions):
-                self.entries.pop()
-                self.refuse(
-                    "this result is tested with `is`, but is known only when the function runs. "
-                    "Test it in an op, or after the call"
-                )
-        elif type(known := self.stand_in(reference)) is ndarray and known.ndim:
+    def check(self, value: Value) -> Value:
+        """Add a check for each test that the code goes on to make of the newest step's result."""
+        if self.checks.get(self.user.f_lasti) == ():
             return value
-        for asked, question in {each.asked: each for each in reversed(questions)}.items():
-            line = f"{question.file}:{question.line}"
-            self.append(CHECK, site, reference, self.add_input(asked), self.add_input(line))
+        kernel, site, *operands = self.entries[value._reference]
+        if kernel is object_kernels.UNPACK or code_info(self.user).is_ours:
+            return value
+        # One instruction makes all the items of `a, b = value`.
+        keys = (self.inputs[~operands[1]],) if kernel is ITEM else ()
+        instruction = (self.user.f_lasti, *keys) if keys else self.user.f_lasti
+        checks = self.checks.get(instruction)
+        if instruction in self.checks and (checks == () or self.is_array(value)):
+            return value
+        if checks is None:
+            stack = (frame for frame, _ in traceback.walk_stack(self.user))
+            in_body = itertools.takewhile(lambda frame: frame is not self.root, stack)
+            trail = Trail([frame for frame in in_body if not code_info(frame).is_ours], keys)
+            checks = tuple(trail.checks)
+            self.checks[instruction] = None if checks and trail.may_vary else checks
+        if checks and not self.is_array(value):
+            for check in checks:
+                self.append(CHECK, site, value._reference, self.add_input(check))
         return value
 
+    def is_array(self, value: Value) -> bool:
+        known = self.stand_in(value._reference)
+        return type(known) is ndarray and known.ndim > 0
+
     def class_of(self, value: Value, frame: FrameType) -> type:
-        """Return the class of what `value` stands for, if that is what `frame` is asking."""
-        if _classes_named(frame) is None and not _passes_question_on(frame):
-            return type(value)  # compiled code asks, and might go on to read it as an array
-        while frame.f_back and _passes_question_on(frame):
-            frame = frame.f_back
+        """Return the class of what `value` stands for, if `frame` is testing it."""
+        asker = frame
+        while frame.f_back and _asks_for_its_caller(frame):
+            asker, frame = frame, frame.f_back
         if code_info(frame).is_ours:
             return type(value)
+        flow = flow_of(frame.f_code)
+        place = flow.result_at[frame.f_lasti]
+        if asker is frame and place not in flow.class_tests:
+            return type(value)  # compiled code asks, and might go on to read it as an array
         reference = value._reference
         if reference < 0 and self.stand_ins.get(reference) is not shapes.UNKNOWN:
             return type(self.inputs[~reference])
         known = self.known(value)
         if known is not shapes.UNKNOWN and (type(known) is not ndarray or known.ndim):
             return type(known)
-        if known is shapes.UNKNOWN and is_library(frame, self.root):
-            return type(value)  # it asks of everything, and goes on to work with a `Value`
-        # A guess. A stand-in with no dimensions is usually for a scalar, but may be for an array.
-        example = shapes.hollow((1,), float) if known is shapes.UNKNOWN else known[()]
+        names = flow.names.get(flow.class_tests.get(place), [])
+        classes = classes_in([_look_up(name, frame) for name in names])
+        if asker.f_code.co_name == "isscalar":
+            classes = generic, numbers.Number, str, bytes
+        if known is not shapes.UNKNOWN:
+            example = known[()]  # with no dimensions, it is usually a scalar
+        elif Value in classes or is_library(frame, self.root):
+            return type(value)  # that code goes on to work with a `Value`
+        else:
+            is_array = not classes or self.is_likely_array(reference)
+            example = shapes.hollow((1,), float) if is_array else value
+        guess, classes = type(example), classes or (type(example),)
+        answer = isinstance(value, classes) or isinstance(example, classes)
+        if not answer and known is shapes.UNKNOWN and place in flow.asserted:
+            guess, answer = classes[0], True
         site = code_info(frame).sites[frame.f_lasti]
-        classes = tuple(_look_up(name, frame) for name in _classes_named(frame) or ())
-        operands = map(self.add_input, ("isinstance", str(site), (example, classes)))
-        self.append(CHECK, site, reference, *operands)
-        return type(example)
+        check = Check("isinstance", str(site), classes, answer)
+        self.append(CHECK, site, reference, self.add_input(check))
+        return guess
+
+    def is_likely_array(self, reference: int) -> bool:
+        """Whether NumPy makes the value, or it is made of arrays, and not as one number."""
+        pending, seen = [reference], set()
+        while pending:
+            reference = pending.pop()
+            if reference < 0 and isinstance(self.inputs[~reference], ndarray):
+                return True
+            if reference >= 0 and reference not in seen:
+                seen.add(reference)
+                kernel, _, *operands = self.entries[reference]
+                is_total = kernel.form is Form.SHAPED or kernel.name in ("median", "item", "tolist")
+                if not kernel.is_async and not (is_total and len(operands) == 1):
+                    pending += operands
+        return False
 
     def record_effect(self, name: str, frame: FrameType, fn: Any, args: Any, kwargs: Any) -> Any:
         self.locate(frame, name)
@@ -246,20 +289,13 @@ class Recorder(Tape):
         return known
 
 
-def _classes_named(frame: FrameType) -> list[str] | None:
-    """Return None unless `frame` is testing a class, and [] if it is not plain against which."""
-    flow = flow_of(frame.f_code)
-    return flow.class_tests.get(flow.result_at[frame.f_lasti])
+def _look_up(name: tuple[str, ...], frame: FrameType) -> Any:
+    found = collections.ChainMap(frame.f_locals, frame.f_globals, frame.f_builtins).get(name[0])
+    return functools.reduce(lambda owner, part: getattr(owner, part, None), name[1:], found)
 
 
-def _look_up(dotted: str, frame: FrameType) -> Any:
-    name, *attributes = dotted.split(".")
-    found = frame.f_globals[name] if name in frame.f_globals else frame.f_builtins[name]
-    return functools.reduce(getattr, attributes, found)
-
-
-def _passes_question_on(frame: FrameType) -> bool:
-    """Whether `frame` asks on its caller's behalf: for an ABC, `singledispatch` or `isscalar`."""
+def _asks_for_its_caller(frame: FrameType) -> bool:
+    """Whether `frame` belongs to an abstract class, `singledispatch` or `np.isscalar`."""
     is_dispatch = frame.f_globals.get("__name__") == "functools"
     return is_dispatch or frame.f_code.co_name in ("__instancecheck__", "isscalar")
 

@@ -20,8 +20,8 @@ from typing import Any
 from aiorun import tracing
 from aiorun.cancellation import CancelToken, current_token
 from aiorun.errors import FailedPreconditionError
+from aiorun.functions.checks import CHECK
 from aiorun.functions.plan import Plan, Views, note_view
-from aiorun.functions.questions import CHECK
 from aiorun.graph.costs import LONGEST_TURN, WORTH_SHARING
 from aiorun.graph.kernel import CATCH, ITEM, SKIPPED
 from aiorun.runtime import Runtime

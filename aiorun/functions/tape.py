@@ -7,7 +7,6 @@ are the key under which the plan is cached. A reference is an entry's number, or
 import contextvars
 import functools
 import sys
-import time
 from collections.abc import Sequence
 from types import FrameType
 from typing import Any, NoReturn
@@ -19,9 +18,8 @@ from aiorun import borrowing
 from aiorun.errors import FailedPreconditionError
 from aiorun.functions import shapes
 from aiorun.functions.bytecode import Errstate, Guard, code_info
-from aiorun.functions.flow import Question
+from aiorun.functions.checks import Check
 from aiorun.functions.nests import Nest, restore
-from aiorun.functions.questions import Asked, Questions
 from aiorun.graph.kernel import Constant, Input, Kernel, type_of
 from aiorun.graph.program import Node, Program, checked
 from aiorun.graph.site import Site
@@ -40,14 +38,24 @@ def _find_errstate() -> contextvars.ContextVar[Any]:
 current_errstate = _find_errstate().get
 
 
+class KnownChecks(dict[tuple[Any, ...], dict[Any, Sequence[Check] | None]]):
+    """The checks of each instruction, under each chain of calls. None where they may vary."""
+
+    def __missing__(self, calls: tuple[Any, ...]) -> Any:
+        if len(self) > 1024:  # a body that compiles code on each call, or recurses widely
+            self.clear()
+        return self.setdefault(calls, {})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return KnownChecks, ()
+
+
 class Tape:
     """Takes down nodes and inputs. `Recorder` adds the handling of `Value`s."""
 
-    seconds_reading = 0.0  # spent in `read_code`, and so not by the body
-
-    def __init__(self, name: str, questions: Questions) -> None:
+    def __init__(self, name: str, known_checks: KnownChecks) -> None:
         self.name = name
-        self.questions = questions
+        self.known_checks = known_checks
         self.entries: list[Entry] = []
         self.inputs: list[Any] = []
         self.references: dict[int, int] = {}  # of inputs, by id
@@ -64,7 +72,8 @@ class Tape:
         self.frame: FrameType | None = None
         self.errstate = self.ambient
         self.sites: dict[int, Site] = {}
-        self.asked: list[Question] | None = None  # of the result of the line last located
+        self.user: Any = None  # the frame that `sites` and `checks` are for
+        self.checks: dict[Any, Sequence[Check] | None] = {}
 
     def refuse(self, problem: str) -> NoReturn:
         """Raise a `TypeError` that the call will end in, even if the body catches it."""
@@ -85,7 +94,8 @@ class Tape:
         """Return the user's line at or above `frame`, and refuse a handler that would miss it."""
         self.check_open()
         user, site = frame, None
-        errstate, cacheable, asked = current_errstate(), True, self.questions.asked
+        errstate, cacheable = current_errstate(), True
+        calls: tuple[Any, ...] = ()
         outer: FrameType | None = frame
         while outer is not None and outer is not self.root:
             info = code_info(outer)
@@ -96,28 +106,15 @@ class Tape:
                     user, is_set = outer, errstate is not self.ambient
                     self.sites = info.sites_under(outer, _settings()) if is_set else info.sites
                     site = self.sites[outer.f_lasti]
-                if id(outer.f_code) not in asked:
-                    asked = self.read_code(frame)
+                calls += (info, outer.f_lasti) if calls else (info,)
                 if info.guards:
                     cacheable = cacheable and outer is not user
                     self.check_guard(info.guard_at(outer.f_lasti), op)
             outer = outer.f_back
-        here = asked.get(id(user.f_code))
-        self.asked = here.get(user.f_lasti) if here else None
-        self.frame = frame if cacheable and op is None and not here else None
+        self.frame = frame if cacheable and op is None else None
+        self.user, self.checks = user, self.known_checks[calls]
         self.errstate = errstate
         return site or code_info(frame).sites[frame.f_lasti]
-
-    def read_code(self, frame: FrameType | None) -> dict[int, Asked]:
-        """Find what the code from `frame` up to the body asks of results, on first sight of it."""
-        start, frames = time.perf_counter(), []
-        while frame is not None and frame is not self.root:
-            if not code_info(frame).is_ours:
-                frames.append(frame)
-            frame = frame.f_back
-        asked = self.questions.learn(frames)
-        self.seconds_reading += time.perf_counter() - start
-        return asked
 
     def check_guard(self, guard: Guard, op: str | None) -> None:
         if op is not None and guard:
@@ -179,7 +176,7 @@ class Tape:
 
     def close(self) -> None:
         """End the recording. The arrays stay borrowed."""
-        self.root = self.frame = None
+        self.root = self.frame = self.user = None
         if self.bases:
             borrowing.give_back(self.bases)
         for reference, nest in self.containers.items():

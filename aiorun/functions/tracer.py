@@ -9,10 +9,9 @@ from numpy import ndarray
 from aiorun import borrowing
 from aiorun.functions.graph import INPUT, Graph
 from aiorun.functions.nests import Nest, restore, scan
-from aiorun.functions.questions import Questions
 from aiorun.functions.recorder import Recorder
 from aiorun.functions.shapes import UNKNOWN
-from aiorun.functions.tape import to_program
+from aiorun.functions.tape import KnownChecks, to_program
 from aiorun.functions.value import Lazy, new_value
 from aiorun.graph.kernel import Constant, Input, type_of
 from aiorun.graph.site import NOWHERE
@@ -22,7 +21,7 @@ class _Tracer(Recorder):
     """Records for later calls, which share nothing with this one but constants."""
 
     def __init__(self, name: str) -> None:
-        Recorder.__init__(self, name, Questions())
+        Recorder.__init__(self, name, KnownChecks())
         self.parameters: dict[int, str] = {}  # by reference
         self.has_returned = False
 

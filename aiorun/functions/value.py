@@ -1,6 +1,5 @@
 """`Value`: what a function's body holds in place of an array or an op's result."""
 
-import abc
 import copy
 import dis
 import functools
@@ -13,7 +12,6 @@ import numpy as np
 from aiorun.errors import FailedPreconditionError
 from aiorun.functions import object_kernels, shapes
 from aiorun.functions.bytecode import code_info, unpacking_count
-from aiorun.functions.questions import MATCHES_SEQUENCE
 from aiorun.functions.recording_state import recorder
 from aiorun.functions.tape import current_errstate
 from aiorun.graph import numpy_kernels
@@ -290,8 +288,6 @@ def _binary(kernel: Kernel, reflected: bool = False) -> Callable[[Value, Any], A
             site = tape.sites[frame.f_lasti]
         else:
             site = tape.locate(frame)
-            if tape.asked:
-                return tape.record(kernel, frame, *((other, self) if reflected else (self, other)))
         a = self._reference
         b = other._reference if type(other) is Value and other._tape is tape else tape.refer(other)
         value = Value()
@@ -337,9 +333,6 @@ def _install() -> None:
             members[name] = property(functools.partial(_Method, name))
     for name, member in members.items():
         setattr(Value, name, member)
-    # Newer NumPy lets `case [a, b]` match an array. Unlike `Sequence.register`, this does no more.
-    flags = np.ndarray.__flags__ & MATCHES_SEQUENCE
-    abc.ABCMeta("MatchedAsArray", (), {"__abc_tpflags__": flags}).register(Value)
 
 
 _install()

@@ -298,7 +298,7 @@ def skips_the_missing(x):
 
 
 def reports_a_miss(x):
-    found = echo(x).catch(KeyError, None)
+    found = echo({})["key"].catch(KeyError, None)
     return x + 1, found is None
 
 

@@ -1,7 +1,6 @@
 """`is`, `isinstance`, `type` and `match` on a `Value` give plain code's answer, or are refused."""
 
 import collections.abc
-import contextlib
 import dataclasses
 import enum
 import functools
@@ -90,7 +89,7 @@ def describe(value):
 
 
 describe.register(str, lambda value: "text")
-CLEANER, STAGES, MISSING = Cleaner(), [plain, or_default], object()
+CLEANER, MISSING = Cleaner(), object()
 NESTED = aiorun.function(or_default)
 
 
@@ -153,13 +152,6 @@ def unpacked(get, value):
     return second(0, first)
 
 
-def through_stages(get, value):
-    value = get(value)
-    for stage in STAGES:
-        value = stage(value)
-    return value
-
-
 def in_a_handler(get, value):
     for found in [get(value)]:
         try:
@@ -205,32 +197,30 @@ def matches_none(get, value):
         in_a_closure,
         in_an_attribute,
         unpacked,
-        through_stages,
         in_a_handler,
         matches_none,
     ],
 )
 async def test_a_none_is_refused_wherever_it_is_tested_and_anything_else_passes(body):
     function = aiorun.function(body)
-    if body is not in_a_closure:
-        assert await function(echo, "text") == body(plain, "text")
+    assert await function(echo, "text") == body(plain, "text")
     await assert_refused(function(echo, None))
 
 
 async def assert_refused(call):
     with pytest.raises(TypeError, match="Test it in an op") as caught:
         await call
-    file, line, problem = str(caught.value).split(":", 2)
+    file, line, _ = str(caught.value).split(":", 2)
     assert file == __file__
-    assert "# asks" in linecache.getline(file, int(line)) or "is known only" in problem
+    assert "# asks" in linecache.getline(file, int(line))
 
 
 def matches(value):
     match value:
         case str():  # asks
             return "text"
-        case np.ndarray():
-            return "array"
+        case bytes():
+            return "bytes"
 
 
 def matches_a_dict(value):
@@ -253,7 +243,7 @@ def matches_a_pair(value):
         (lambda value: value is Status.OK, [Status.OK]),  # asks
         (lambda value: value is MISSING, [MISSING]),  # asks
         (lambda value: isinstance(value, str), ["text"]),  # asks
-        (lambda value: isinstance(value, int | np.ndarray), ["text"]),  # asks
+        (lambda value: isinstance(value, int | str), ["text"]),  # asks
         (lambda value: isinstance(value, collections.abc.Mapping), [{}]),  # asks
         (lambda value: isinstance(value, numbers.Real), [1.0]),  # asks
         (lambda value, kind=str: isinstance(value, kind), ["text"]),  # asks
@@ -266,9 +256,7 @@ def matches_a_pair(value):
         (matches_a_dict, [{"a": 1}]),
     ],
 )
-async def test_other_questions_are_answered_for_an_array_and_refused_if_that_was_wrong(
-    question, results
-):
+async def test_other_tests_are_answered_no_and_refused_if_that_was_wrong(question, results):
     function, x = aiorun.function(lambda value: question(echo(value))), np.ones(2)
     for _ in range(10):  # by then Python has specialized the calls
         assert await function(x) == question(x)
@@ -308,10 +296,26 @@ async def test_isinstance_passes_any_result_that_gives_an_arrays_answer(result):
 
 
 async def test_a_sequence_pattern_is_never_passed_over():
-    with pytest.raises(TypeError, match="in an op"):
-        await aiorun.function(lambda: matches_a_pair(echo((1, 2))))()
-    with contextlib.suppress(TypeError):  # unless this NumPy lets arrays match too
-        assert await aiorun.function(lambda x: matches_a_pair(np.split(x, 2)))(np.ones(2)) == "pair"
+    await assert_refused(aiorun.function(lambda: matches_a_pair(echo((1, 2))))())
+    await assert_refused(aiorun.function(lambda x: matches_a_pair(np.split(x, 2)))(np.ones(2)))
+    assert await aiorun.function(lambda: matches_a_pair(echo("ab")))() is None
+
+
+async def test_an_isinstance_that_would_raise_is_answered_yes_and_refused_if_that_was_wrong():
+    @aiorun.function
+    def body(value):
+        reply = echo(value)
+        if not isinstance(reply, dict):  # asks
+            raise ValueError(reply)
+        return masked(reply["x"])
+
+    assert await body({"x": np.ones(1)}) == 1
+    await assert_refused(body("text"))
+
+
+async def test_an_ops_array_is_refused_if_the_body_took_it_for_something_else():
+    function = aiorun.function(lambda x: isinstance(echo(x), int | np.ndarray))  # asks
+    await assert_refused(function(np.ones(1)))
 
 
 async def test_no_effect_of_the_wrong_branch_happens():
@@ -351,13 +355,7 @@ def classes(x):
         lambda x: masked(x),
         lambda x: masked(x + 1, x > 0),
         lambda x: masked(np.sort(x), mask=x.max()),
-        lambda x: (
-            matches(x),
-            describe(x),
-            matches_a_pair(x),
-            matches_a_pair(x + 1),
-            type(x + 1) is list,
-        ),
+        lambda x: (matches(x), describe(x), matches_a_dict(x + 1), type(x + 1) is list),
         asks_of_a_step,
         classes,
     ],
