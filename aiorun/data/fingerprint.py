@@ -42,7 +42,7 @@ from aiorun.data.vectorize.inspection import loaded_names
 from aiorun.functions.function import Function
 from aiorun.functions.kernel import Setup
 from aiorun.functions.op import Op
-from aiorun.workers.by_value import cell_values, is_users_module
+from aiorun.workers.user_code import closure_of, is_users_module
 
 logger = logging.getLogger("aiorun.data")
 
@@ -273,7 +273,7 @@ def _public(value: Any) -> list[tuple[str, Any]]:
 
 def _function_parts(fn: types.FunctionType) -> list[Any]:
     code, home = fn.__code__, fn.__globals__.get("__name__") or ""
-    captured = [fn.__defaults__, fn.__kwdefaults__, *cell_values(fn)]
+    captured = [fn.__defaults__, fn.__kwdefaults__, *closure_of(fn).values()]
     if home.startswith("aiorun."):  # a new release must not make caches stale
         return [fn.__name__, captured]
     attributes = {} if _is_installed(home) else vars(fn)

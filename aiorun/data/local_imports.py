@@ -6,7 +6,7 @@ import importlib.util
 import types
 from pathlib import Path
 
-from aiorun.workers.by_value import is_users_module
+from aiorun.workers.user_code import is_users_module
 
 
 def imported_names(code: types.CodeType, package: str | None) -> set[str]:

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 
 from aiorun.functions.checks import Check
 from aiorun.functions.flow import ANY, SELF, Call, Key, Place, Use, flow_of, inputs
+from aiorun.workers.user_code import closure_of, is_users_module
 
 # The search runs on the loop, nearest uses first, so it gives up rather than take long.
 _MOST_USES = 200
@@ -128,7 +129,7 @@ class Trail:
             self._helpers.add(id(callee.__code__))
             if len(self._helpers) > _MOST_HELPERS:
                 return
-            inner = Scope(callee.__code__, callee.__globals__, _closure(callee), scope, place)
+            inner = Scope(callee.__code__, callee.__globals__, closure_of(callee), scope, place)
             for other, argument in call.arguments.items():
                 for found in self._look_up(scope, argument, decides=False):
                     inner.variables[_parameter(inner.code, call, other)] = found
@@ -162,8 +163,6 @@ class Trail:
 
 def _is_users(namespace: dict[str, Any], body: FrameType) -> bool:
     """Whether `namespace` is the user's module. The body's package is, even if installed."""
-    from aiorun.workers.by_value import is_users_module
-
     name, home = str(namespace.get("__name__")), str(body.f_globals.get("__name__"))
     return name.split(".")[0] == home.split(".")[0] or is_users_module(sys.modules.get(name))
 
@@ -224,8 +223,3 @@ def _unwrap(callee: Any = None, *_: Any) -> Any:
     if issubclass(type(callee), types.FunctionType | type):
         return callee
     return inspect.getattr_static(callee, "__call__", None)
-
-
-def _closure(fn: types.FunctionType) -> dict[str, Any]:
-    cells = zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True)
-    return {name: cell.cell_contents for name, cell in cells if cell != types.CellType()}

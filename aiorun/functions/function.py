@@ -1,7 +1,6 @@
 """`@function`: a plain `def` whose calls run as dataflow graphs."""
 
 import functools
-import importlib
 import inspect
 import logging
 import time
@@ -48,7 +47,6 @@ class Function(Generic[R]):
     def __init__(self, fn: Callable[..., R]) -> None:
         _check_body(fn)
         _keep_freed_memory()
-        importlib.import_module("aiorun.workers.by_value")  # or the first call would, on the loop
         functools.update_wrapper(self, fn, updated=())
         self.fn = fn
         self.name = self.__name__ = name_of(fn)

@@ -23,6 +23,7 @@ from aiorun.functions.nests import Nest, restore
 from aiorun.graph.kernel import Constant, Input, Kernel, type_of
 from aiorun.graph.program import Node, Program, checked
 from aiorun.graph.site import Site
+from aiorun.workers.user_code import is_users_module
 
 Entry = tuple[Any, ...]  # a kernel, a site, and a reference to each operand
 
@@ -218,8 +219,6 @@ def _user_line(root: FrameType | None) -> str:
 
 def is_library(frame: FrameType, root: FrameType | None) -> bool:
     """The body itself is the user's, even in an installed package."""
-    from aiorun.workers.by_value import is_users_module
-
     module = sys.modules.get(frame.f_globals.get("__name__", ""))
     return frame.f_back is not root and hasattr(module, "__file__") and not is_users_module(module)
 

@@ -4,15 +4,11 @@ A worker that imported the user's modules instead would run their top level agai
 any global that was set since. Installed libraries are imported as usual.
 """
 
-import contextlib
 import enum
 import functools
 import importlib
-import os
 import random
-import site
 import sys
-import sysconfig
 import threading
 import types
 import weakref
@@ -26,6 +22,7 @@ from numpy.typing import NDArray
 from aiorun.errors import InvalidArgumentError
 from aiorun.workers.parcels import Packer, borrowed_classes, lent_classes
 from aiorun.workers.shared_memory import segment_of
+from aiorun.workers.user_code import closure_of, is_users_module
 
 ClassState = tuple[int, dict[str, Any], list[tuple[Any, dict[str, Any]]]]
 CachedFunction: type[Any] = type(functools.cache(len))
@@ -37,35 +34,6 @@ PER_PROCESS: dict[type, Any] = {
     type(threading.RLock()): threading.RLock,
     threading.local: threading.local,
 }
-
-_LIBRARIES = tuple(
-    os.path.realpath(directory) + os.sep
-    for directory in (
-        sysconfig.get_path("stdlib"),
-        os.path.dirname(os.path.dirname(__file__)),
-        *site.getsitepackages(),
-    )
-)
-
-
-@functools.lru_cache(maxsize=4096)
-def _is_users_file(path: str) -> bool:
-    installed = {"site-packages", "dist-packages"}.intersection(path.split(os.sep))
-    return (
-        path.endswith(".py") and not installed and not os.path.realpath(path).startswith(_LIBRARIES)
-    )
-
-
-def is_users_module(module: object) -> bool:
-    if not issubclass(type(module), types.ModuleType):
-        return False
-    namespace = vars(module)
-    if namespace.get("__name__") == "__main__":
-        return True
-    path = namespace.get("__file__")
-    if path is None and "__path__" in namespace:  # a package with no __init__.py
-        path = os.path.join(next(iter(namespace["__path__"]), ""), "__init__.py")
-    return isinstance(path, str) and _is_users_file(path)
 
 
 def _is_copied(definition: Any) -> bool:
@@ -122,7 +90,7 @@ class ValuePacker(Packer):
             slots["__annotations__"] = {}
 
         # `settings.SCALE` reads a global too. Copy those attributes that the code names.
-        modules = list(filter(is_users_module, [*found.values(), *cell_values(fn)]))
+        modules = list(filter(is_users_module, [*found.values(), *closure_of(fn).values()]))
         reads = []
         for module in modules:
             for name in sorted(vars(module).keys() & _names_in(fn.__code__)):
@@ -180,12 +148,6 @@ def _is_random_generator(obj: object) -> bool:
     return "numpy.random" in sys.modules and issubclass(
         kind, np.random.Generator | np.random.RandomState | np.random.BitGenerator
     )
-
-
-def cell_values(fn: types.FunctionType) -> Iterator[object]:
-    for cell in fn.__closure__ or ():
-        with contextlib.suppress(ValueError):  # not assigned yet
-            yield cell.cell_contents
 
 
 class _Anew:

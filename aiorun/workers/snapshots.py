@@ -10,9 +10,10 @@ from cloudpickle import cloudpickle
 from numpy.typing import NDArray
 
 from aiorun.borrowing import is_frozen
-from aiorun.workers.by_value import PER_PROCESS, CachedFunction, ValuePacker, cell_values
+from aiorun.workers.by_value import PER_PROCESS, CachedFunction, ValuePacker
 from aiorun.workers.parcels import Packer
 from aiorun.workers.shared_memory import segment_of
+from aiorun.workers.user_code import closure_of
 
 # These cannot change, or have their contents watched apart, or are not copied at all.
 _KNOWN_BY_IDENTITY = (
@@ -70,7 +71,7 @@ class Snapshot:
     def _read(self) -> list[object]:
         values = [self._root]
         for fn, names in self._functions:
-            values += fn.__code__, fn.__defaults__, *cell_values(fn), *vars(fn).values()
+            values += fn.__code__, fn.__defaults__, *closure_of(fn).values(), *vars(fn).values()
             values += map(fn.__globals__.get, names)
             if fn.__kwdefaults__:
                 values += fn.__kwdefaults__.values()

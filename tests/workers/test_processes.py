@@ -20,6 +20,7 @@ import uvloop
 import aiorun
 from aiorun.workers.parcels import Stream
 from aiorun.workers.processes import ProcessPool, ship
+from tests.waiting import until
 
 pytestmark = pytest.mark.usefixtures("shared_runtime")
 
@@ -39,11 +40,6 @@ def flags():
 
 def call(pool, fn, *args, **hooks):
     return asyncio.ensure_future(pool.run(ship(fn), *args, **hooks))
-
-
-async def until(condition):
-    while not condition():
-        await asyncio.sleep(0.002)
 
 
 def hold(flags, index):
